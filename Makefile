@@ -18,7 +18,7 @@ UNKNOWN := $(filter-out $(OPTIONS) DRY_RUN FORCE PYTHON VENV,\
 	$(foreach name,$(.VARIABLES),$(if $(call given,$(name)),$(name))))
 $(if $(UNKNOWN),$(error unknown variable $(UNKNOWN); the known are $(OPTIONS) DRY_RUN FORCE))
 
-.PHONY: figures report test lab setup peers lock
+.PHONY: figures report test test-all lab setup peers lock
 .NOTPARALLEL:
 
 figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
@@ -28,11 +28,14 @@ figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
 report: $(VENV)/.installed
 	@$(BIN)/qkernels report $(CHOICE)
 
-test: setup
+test: setup $(VENV)/.oracles
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2
+
+test-all: setup $(VENV)/.oracles
+	$(BIN)/pytest --numprocesses 2 --all-formats
 
 lab: setup
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks
@@ -47,9 +50,14 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 # From source, so that it is built for this CPU. Without it the run goes on, and says what it lacks.
 $(VENV)/.peers: $(VENV)/.installed
+	@$(INSTALL) --editable '.[onnx]' || echo "ONNX Runtime did not install, so its cases will be skipped."
 	@echo "Building llama.cpp for this CPU: about five minutes on two cores, once."
 	@CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(INSTALL) --no-binary llama-cpp-python --editable '.[peers]' \
 		|| echo "llama.cpp did not build, so its cases will be skipped. 'make peers' tries again."
+	@touch $@
+
+$(VENV)/.oracles: $(VENV)/.installed
+	$(INSTALL) --editable '.[oracles]'
 	@touch $@
 
 peers: $(VENV)/.installed

@@ -9,4 +9,4 @@ dependencies:
   - pip:
       - --constraint constraints.txt
       - --no-binary llama-cpp-python
-      - --editable .[lab,triton,dev,peers]
+      - --editable .[lab,triton,dev,peers,onnx]

@@ -1,15 +1,20 @@
 """Low-bit matrix multiplication. Importing this loads no Jupyter, plotting or peer code."""
 
-from qkernels.create import from_ggml, quantize, random_weight
-from qkernels.formats import FORMATS, Format
+from qkernels.create import from_ggml, from_mlx, quantize, random_weight
+from qkernels.formats import FORMATS, Format, define_format, get_format
 from qkernels.ops import matmul
+from qkernels.readers import load
 from qkernels.weight import QuantizedWeight
 
 __all__ = [
     "FORMATS",
     "Format",
     "QuantizedWeight",
+    "define_format",
     "from_ggml",
+    "from_mlx",
+    "get_format",
+    "load",
     "matmul",
     "quantize",
     "random_weight",

@@ -24,7 +24,7 @@ def matmul(
     _validate(x, w, activations)
     exact = activations == "exact"
     if _observed(x):
-        return _op(x, w.data, w.format.name, w.kernel, kernel or w.kernel, w.shape[0], exact)
+        return _op(x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[0], exact)
     return _run(x, w if kernel is None else w.pack(kernel), exact)
 
 
@@ -60,6 +60,8 @@ def _run(x: Tensor, w: QuantizedWeight, exact: bool) -> Tensor:
     n = w.shape[0]
     if not n or not x.numel():
         return x.new_empty((*x.shape[:-1], n))
+    if w.format.permuted:
+        x = x.index_select(-1, w.layout.shared(w.data[0], w.shape[1])["order"])
     return launcher(w.layout)(x, w.data, n, exact)
 
 

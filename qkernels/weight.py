@@ -1,28 +1,33 @@
 """`QuantizedWeight`: one tensor of bytes in one layout, and the format that gives them meaning."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qkernels.formats import Canonical, Format, get_format
-from qkernels.formats.ggml import block_of, encode_blocks
+from qkernels.formats.ggml import encode_blocks, row_bytes
+from qkernels.formats.mlx import encode_arrays, mlx_twin
+from qkernels.formats.quantizers.rules import NV_RANGE
 from qkernels.kernels.choice import default_kernel, layout_for
 from qkernels.kernels.layout import Layout, allocate
 
 Rows = Callable[[int, slice], Canonical]
 """(expert, rows) -> those rows in the canonical form."""
 
-_BAND_WEIGHTS = 2**20
+CPU = torch.device("cpu")
+_FLOAT_BAND = 2**20
+"""Weights in a band that becomes floats. Pickles hold such bands, so this cannot change."""
+_BYTE_BAND = 2**22
 _BAND_ROWS = 64  # a multiple of every layout's strip
 
 
-def bands(shape: tuple[int, ...]) -> Iterator[tuple[int, slice]]:
+def bands(shape: tuple[int, ...], weights: int = _FLOAT_BAND) -> Iterator[tuple[int, slice]]:
     """(expert, rows) in pieces that stay in the cache, so that no conversion needs a full copy."""
     *experts, n, k = shape
-    step = max(1, _BAND_WEIGHTS // k // _BAND_ROWS) * _BAND_ROWS
+    step = max(1, weights // k // _BAND_ROWS) * _BAND_ROWS
     for expert in range(math.prod(experts)):
         for start in range(0, n, step):
             yield expert, slice(start, min(start + step, n))
@@ -31,7 +36,7 @@ def bands(shape: tuple[int, ...]) -> Iterator[tuple[int, slice]]:
 class QuantizedWeight:
     """A matrix [N, K] of low-bit values, or a stack [E, N, K] of them. It never changes.
 
-    Make one with `quantize`, `from_ggml` or `random_weight`.
+    Make one with `quantize`, `from_ggml`, `from_mlx`, `random_weight` or `load`.
     """
 
     def __init__(self, data: Tensor, layout: Layout, shape: tuple[int, ...]) -> None:
@@ -50,16 +55,17 @@ class QuantizedWeight:
         fmt: Format,
         device: torch.device,
         kernel: str | None = None,
+        band_weights: int = _BYTE_BAND,
     ) -> "QuantizedWeight":
         if len(shape) not in (2, 3) or min(shape) < 0:
             raise ValueError(f"a weight is [N, K] or [E, N, K], not {list(shape)}")
         *experts, n, k = shape
         fmt.check_k(k)
         layout = layout_for(fmt, kernel or default_kernel(fmt, device), device.type)
-        data = allocate((math.prod(experts), layout.nbytes(n, k)), device)
-        for expert, band in bands(shape):
+        data = allocate((math.prod(experts), layout.nbytes(n, k)), CPU)
+        for expert, band in bands(shape, band_weights):
             layout.pack(rows(expert, band), data[expert], band)
-        return cls(data, layout, shape)
+        return cls(data.to(device), layout, shape)
 
     @property
     def nbytes(self) -> int:
@@ -69,43 +75,81 @@ class QuantizedWeight:
     def device(self) -> torch.device:
         return self.data.device
 
+    @property
+    def global_scale(self) -> Tensor | None:
+        """The factor on all values, float32 [] or [E], if the format has one."""
+        if not self.format.global_scale or not self.nbytes:
+            return None
+        scales = [self.layout.shared(m, self.shape[-1])["global_scale"] for m in self.data]
+        return torch.cat(scales).view(self.shape[:-2])
+
     def __repr__(self) -> str:
-        return f"QuantizedWeight({list(self.shape)}, {self.format}, {self.kernel}, {self.device})"
+        return f"QuantizedWeight({list(self.shape)}, {self.format!r}, {self.kernel}, {self.device})"
 
     def rows(self, expert: int, band: slice) -> Canonical:
         """One of `bands(self.shape)`, in the canonical form."""
         return self.layout.unpack(self.data[expert], self.shape[-1], band)
 
     def _converted(
-        self, convert: Callable[[Canonical], Tensor], columns: int, dtype: torch.dtype
-    ) -> Tensor:
+        self, convert: Callable[[Canonical], Sequence[Tensor]], *parts: tuple[int, torch.dtype]
+    ) -> list[Tensor]:
+        """`parts` are the columns and the type of each tensor that `convert` gives."""
         *experts, n, _ = self.shape
-        out = self.data.new_empty((len(self.data), n, columns), dtype=dtype)
+        outputs = [allocate((len(self.data), n, width), self.device, t) for width, t in parts]
         for expert, band in bands(self.shape):
-            out[expert, band] = convert(self.rows(expert, band))
-        return out.view(*experts, n, columns)
+            for out, values in zip(outputs, convert(self.rows(expert, band)), strict=True):
+                out[expert, band] = values
+        return [out.view(*experts, n, out.shape[-1]) for out in outputs]
 
     def dequantize(self) -> Tensor:
         """The values, as float32."""
-        return self._converted(Canonical.dequantize, self.shape[-1], torch.float32)
+        return self._converted(lambda rows: [rows.dequantize()], (self.shape[-1], torch.float32))[0]
 
-    def to_ggml(self) -> Tensor:
-        """uint8 [..., N, bytes per row]: the blocks that `from_ggml` takes."""
-        columns = self.shape[-1] // self.format.block * block_of(self.format).size
-        return self._converted(encode_blocks, columns, torch.uint8)
+    def to_ggml(self, *, unscaled: bool = False) -> Tensor:
+        """uint8 [..., N, bytes per row]: the blocks that `from_ggml` takes.
+
+        Blocks have no place for a global scale. `unscaled` says that the caller will apply it.
+        """
+        part, scale = (row_bytes(self.format, self.shape[-1]), torch.uint8), self.global_scale
+        if not unscaled and scale is not None and scale.ne(1).any():
+            raise ValueError(
+                "ggml's blocks cannot hold this weight's global scale; "
+                "use to_ggml(unscaled=True), and multiply by w.global_scale"
+            )
+        return self._converted(lambda rows: [encode_blocks(rows)], part)[0]
+
+    def to_mlx(self) -> dict[str, Any]:
+        """The arguments of `from_mlx` that give these values, as torch tensors."""
+        twin, k, scale = mlx_twin(self.format), self.shape[-1], self.global_scale
+        factors = ((k // twin.group, factor.encoding.dtype) for factor in twin.factors)
+        words = (k * twin.bits // 32, torch.int32)
+        codes, scales, *biases = self._converted(encode_arrays, words, *factors)
+        return {
+            "codes": codes.view(torch.uint32),
+            "scales": scales,
+            "biases": biases[0] if biases else None,
+            "mode": "affine" if biases else twin.name,
+            "bits": twin.bits,
+            "group_size": twin.group,
+            "global_scale": None if scale is None or scale.eq(1).all() else scale * NV_RANGE,
+        }
+
+    def _moved(self, device: torch.device, kernel: str) -> "QuantizedWeight":
+        on_cpu = type(self)(self.data.cpu(), self.layout, self.shape)
+        return self.from_rows(on_cpu.rows, self.shape, self.format, device, kernel)
 
     def pack(self, kernel: str) -> "QuantizedWeight":
         """The same values, laid out for `kernel`: "dot", "lut" or "triton"."""
-        if kernel == self.kernel:
-            return self
-        return self.from_rows(self.rows, self.shape, self.format, self.device, kernel)
+        return self if kernel == self.kernel else self._moved(self.device, kernel)
 
     def to(self, device: str | torch.device) -> "QuantizedWeight":
         """The same values on another device, laid out for its default kernel."""
         device = torch.device(device)
         kernel = default_kernel(self.format, device)
+        if device.type != self.device.type:
+            return self._moved(device, kernel)
         data = self.data.to(device)
-        return self if data is self.data else type(self)(data, self.layout, self.shape).pack(kernel)
+        return self if data is self.data else type(self)(data, self.layout, self.shape)
 
     def clone(self) -> "QuantizedWeight":
         data = allocate(self.data.shape, self.device).copy_(self.data)
@@ -116,16 +160,16 @@ class QuantizedWeight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Layouts depend on the machine, so a pickle holds the canonical form."""
-        parts = (self.rows(*band) for band in bands(self.shape))
-        saved = [(part.codes, part.factors) for part in parts]
-        return _unpickle, (saved, tuple(self.shape), self.format.name, self.device)
+        on_cpu = type(self)(self.data.cpu(), self.layout, self.shape)
+        parts = (on_cpu.rows(*band) for band in bands(self.shape))
+        saved = [(part.codes, part.factors, part.shared) for part in parts]
+        return _unpickle, (saved, tuple(self.shape), self.format.key, self.device)
 
 
 def _unpickle(
-    saved: list[tuple[Tensor, dict[str, Tensor]]],
-    shape: tuple[int, ...],
-    name: str,
-    device: torch.device,
+    saved: list[tuple[Any, ...]], shape: tuple[int, ...], name: str, device: torch.device
 ) -> QuantizedWeight:
     fmt, parts = get_format(name), iter(saved)
-    return QuantizedWeight.from_rows(lambda *_: Canonical(fmt, *next(parts)), shape, fmt, device)
+    return QuantizedWeight.from_rows(
+        lambda *_: Canonical(fmt, *next(parts)), shape, fmt, device, band_weights=_FLOAT_BAND
+    )

@@ -10,12 +10,23 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
 from interpreter import mend_interpreter
+from numerics import EVERY, SAMPLE
 
 from qkernels.bench import Unsupported
 from qkernels.bench.peers import ggml as ggml_peer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-formats", action="store_true", help="every format, not a sample")
+
+
+def pytest_generate_tests(metafunc):
+    """`fmt` is one format for each way of decoding, or with --all-formats every one."""
+    if "fmt" in metafunc.fixturenames:
+        metafunc.parametrize("fmt", EVERY if metafunc.config.option.all_formats else SAMPLE)
 
 
 @pytest.fixture(autouse=True)
@@ -42,6 +53,11 @@ def ggml():
     except Unsupported as reason:
         pytest.skip(str(reason))
     return ggml_peer
+
+
+@pytest.fixture
+def mx():
+    return pytest.importorskip("mlx.core")
 
 
 @pytest.fixture

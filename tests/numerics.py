@@ -7,13 +7,40 @@ import qkernels as qk
 
 MODES = ["exact", "int8"]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-# One format for each way of decoding.
-SAMPLE = ["q1_0", "tq2_0", "q2_k", "q3_k", "q4_0", "int3g64", "q8_0"]
+# Each width, each kind of table, each encoding of a factor, each term and each block structure.
+SAMPLE = [
+    *("q1_0", "tq2_0", "q2_k", "q3_k", "q4_0", "q5_k", "q6_k", "q8_0", "iq4_xs", "nf4"),
+    *("mxfp4", "nvfp4", "mxfp8", "affine1g32", "affine3g64:bfloat16", "uint4g128:permuted"),
+    "uint7g16:float32",
+]
+EVERY = list(
+    dict.fromkeys(
+        [
+            *qk.FORMATS,
+            *SAMPLE,
+            *(
+                f"{kind}{bits}g{g}"
+                for kind in ("int", "uint")
+                for bits in range(1, 9)
+                for g in (16, 256)
+            ),
+            *(
+                f"{name}:{t}"
+                for name in ("affine4g64", "int4g128", "fp8g32")
+                for t in ("bfloat16", "float32")
+            ),
+        ]
+    )
+)
+
+
+def kernels_for(fmt):
+    return ["triton", "dot"] + ["lut"] * (fmt.bits <= 4 and isinstance(fmt.table, range))
 
 
 def packed(w, kernel):
-    if kernel == "lut" and w.format.bits > 4:
-        pytest.skip("the table lookup takes 1 to 4 bits")
+    if kernel not in kernels_for(w.format):
+        pytest.skip("the table lookup takes evenly spaced values of 1 to 4 bits")
     return w.to("cuda") if kernel == "triton" and torch.cuda.is_available() else w.pack(kernel)
 
 

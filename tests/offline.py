@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import qkernels as qk
 from qkernels.kernels.gpu.kernel import matmul_kernel
-from qkernels.kernels.gpu.launch import options, tokens_in_tile
+from qkernels.kernels.gpu.launch import options, table_on, tokens_in_tile
 
 
 def compile_for(arch, name, dtype, m):
@@ -31,7 +31,9 @@ def compile_for(arch, name, dtype, m):
     w = qk.random_weight((32, 4096), name, kernel="triton")
     x = torch.empty(m, 4096, dtype=dtype)
     chosen = options(w.layout, dtype, tokens_in_tile(m))
-    kernel = matmul_kernel.warmup(x, w.data, x, m, 32, 4096, grid=(1,), **chosen)
+    kernel = matmul_kernel.warmup(
+        x, w.data, table_on(w.layout, x.device), x, m, 32, 4096, grid=(1,), **chosen
+    )
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()

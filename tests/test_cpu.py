@@ -9,22 +9,23 @@ import numpy as np
 import pytest
 import torch
 from llvmlite import binding
-from numerics import MODES, SAMPLE, assert_within_bound, reference
+from numerics import MODES, assert_within_bound, kernels_for, reference
 
 import qkernels as qk
+from qkernels.codegen import jit
+from qkernels.codegen.isa import ISAS, Isa, host_isa, supported
+from qkernels.codegen.threads import LAUNCHER
 from qkernels.kernels import cpu
-from qkernels.kernels.cpu import jit, probes
+from qkernels.kernels.choice import cpu_layout
+from qkernels.kernels.cpu import probes
 from qkernels.kernels.cpu.dot import DotLayout
-from qkernels.kernels.cpu.isa import ISAS, Isa, host_isa, supported
 from qkernels.kernels.cpu.lut import LutLayout
 from qkernels.kernels.cpu.program import generate
-from qkernels.kernels.cpu.threads import LAUNCHER
 
 # All of the AVX-512 code but its few instructions, which these state in portable IR.
 STAND_INS = [Isa("like-avx512vnni", 16, fused=True), Isa("like-avx512", 16)]
-CASES = [(DotLayout, name) for name in SAMPLE] + [
-    (LutLayout, n) for n in ("q1_0", "q2_k", "q3_k", "q4_0")
-]
+LUT_SAMPLE = ["q1_0", "q2_k", "q3_k", "uint4g128:permuted"]
+SLOW_SAMPLE = ["q1_0", "q2_k", "q8_0", "nvfp4", "mxfp8"]
 
 
 def laid_out(w, layout):
@@ -35,9 +36,15 @@ def laid_out(w, layout):
 
 
 @pytest.mark.parametrize("isa", supported() + STAND_INS, ids=lambda isa: isa.name)
-@pytest.mark.parametrize(("kind", "name"), CASES)
-def test_every_instruction_set(isa, kind, name):
-    w, layout = qk.random_weight((150, 768), name), kind(qk.FORMATS[name], isa.strip)
+@pytest.mark.parametrize("kernel", ["dot", "lut"])
+def test_every_instruction_set(isa, kernel, fmt, request):
+    quick = not request.config.option.all_formats
+    w = qk.random_weight((150, 768), fmt.removesuffix(":permuted"))
+    if kernel not in kernels_for(w.format) or (quick and kernel == "lut" and fmt not in LUT_SAMPLE):
+        pytest.skip("not a case for the table lookup")
+    if quick and not isa.features and isa.name != "like-avx512vnni" and fmt not in SLOW_SAMPLE:
+        pytest.skip("portable IR compiles slowly: `make test-all` runs this")
+    layout = cpu_layout(w.format, kernel)(w.format, isa.strip)
     run, data = cpu.launcher(layout, isa), laid_out(w, layout)
     for m in (2, 3, 9):
         for activations in MODES:
@@ -61,7 +68,7 @@ def test_compiles_to_vector_code_for_other_cpus(isa, triple, kind, instruction):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     isa = ISAS[isa]
-    module = generate(cpu.SCHEMES[kind.kernel](kind(qk.FORMATS["q4_0"], isa.strip), isa))
+    module = generate(cpu.scheme_for(kind(qk.FORMATS["q4_0"], isa.strip), isa))
     machine = jit.target_machine(isa, triple)
     assembly = machine.emit_assembly(jit.optimised(str(module), machine))
     assert len(re.findall(instruction, assembly)) >= 32
@@ -106,9 +113,10 @@ def test_nothing_is_written_outside_the_output(kernel, n, monkeypatch):
     assert memory[128:-128].ne(7).all()
 
 
-def test_offsets_past_2_to_the_31():
+@pytest.mark.parametrize("name", ["q4_0", "nvfp4"])
+def test_offsets_past_2_to_the_31(name):
     """The zeros are never written, so they take no memory."""
-    n, k, last = 2**19 + 2**10, 8192, qk.random_weight((64, 8192), "q4_0")
+    n, k, last = 2**19 + 2**10, 8192, qk.random_weight((64, 8192), name)
     data = torch.from_numpy(np.zeros((1, last.layout.nbytes(n, k)), np.uint8))
     assert data.nbytes > 2**31
     last.layout.pack(last.rows(0, slice(0, 64)), data[0], slice(n - 64, n))

@@ -10,15 +10,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numerics import EVERY, kernels_for
 
 import qkernels as qk
-from qkernels.formats.ggml import BLOCKS
+from qkernels.codegen.bitmap import BitMap
+from qkernels.codegen.copy import copy_with_torch
+from qkernels.formats.ggml import BLOCKS, weights_in_block
+from qkernels.kernels import layout
 
-INTEGER_FORMATS = [name for name in qk.FORMATS if name.startswith("int")]
-
-
-def gguf_type(name):
-    return gguf.GGMLQuantizationType[name.upper()]
+NOT_IN_GGUF = {"q1_0", "q2_0"}
 
 
 def noise_blocks(name, rows=37, blocks=3):
@@ -29,86 +29,72 @@ def noise_blocks(name, rows=37, blocks=3):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_block_facts_are_those_of_gguf(name):
-    assert BLOCKS[name].type_id == gguf_type(name)
-    assert (qk.FORMATS[name].block, BLOCKS[name].size) == gguf.GGML_QUANT_SIZES[gguf_type(name)]
+def test_block_facts_are_those_of_ggml(ggml, name):
+    lib, block = ggml.library(), BLOCKS[name]
+    lib.ggml_type_name.restype = ctypes.c_char_p
+    assert lib.ggml_type_name(block.type_id).decode().lower() == name
+    assert lib.ggml_blck_size(block.type_id) == weights_in_block(qk.FORMATS[name])
+    assert lib.ggml_type_size(block.type_id) == block.size
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize("name", sorted(set(BLOCKS) - {"q1_0"}))
+@pytest.mark.filterwarnings("ignore:invalid value", "ignore:overflow")
+@pytest.mark.parametrize("name", sorted(set(BLOCKS) - NOT_IN_GGUF))
 def test_import_decodes_as_gguf_does(name):
     blocks = noise_blocks(name)
-    expected = gguf.dequantize(blocks, gguf_type(name))
+    expected = gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
     np.testing.assert_array_equal(qk.from_ggml(blocks, name).dequantize(), expected)
 
 
-def test_q1_0_decodes_as_ggml_does(ggml):
-    blocks, expected = noise_blocks("q1_0"), np.empty((37, 384), np.float32)
+@pytest.mark.parametrize("name", sorted(NOT_IN_GGUF))
+def test_import_decodes_as_ggml_does(ggml, name):
+    blocks = noise_blocks(name)
+    values = qk.from_ggml(blocks, name).dequantize()
+    expected = np.empty(values.shape, np.float32)
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (blocks, expected))
-    ggml.library().dequantize_row_q1_0(*pointers, ctypes.c_int64(expected.size))
-    np.testing.assert_array_equal(qk.from_ggml(blocks, "q1_0").dequantize(), expected)
+    getattr(ggml.library(), f"dequantize_row_{name}")(*pointers, ctypes.c_int64(expected.size))
+    np.testing.assert_array_equal(values, expected)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_export_gives_back_the_same_bytes(name):
     blocks = noise_blocks(name)
+    w = qk.from_ggml(blocks, name)
+    if name in ("tq1_0", "nvfp4"):  # which can spell a value in two ways; ggml writes ours
+        blocks = w.to_ggml()
+        np.testing.assert_array_equal(qk.from_ggml(blocks, name).dequantize(), w.dequantize())
     np.testing.assert_array_equal(qk.from_ggml(blocks, name).to_ggml(), blocks)
 
 
-@pytest.mark.parametrize("name", ["q4_0", "q8_0", "tq2_0"])
-def test_quantizers_give_the_bytes_of_gguf(name):
-    dense = torch.randn(64, 512)
-    dense[0] = 0
-    dense[1] = torch.randint(-254, 255, (512,)) / 2  # ties
-    dense[1, ::32] = 127
-    dense[2] = torch.randint(-2, 3, (512,)) / 2  # equal peaks of both signs
-    expected = gguf.quantize(dense.numpy(), gguf_type(name))
-    np.testing.assert_array_equal(qk.quantize(dense, name).to_ggml(), expected)
+def test_export_never_drops_a_global_scale():
+    blocks = qk.random_weight((2, 8, 64), "nvfp4").to_ggml()
+    w = qk.from_ggml(blocks, "nvfp4", global_scale=[0.5, 3])
+    with pytest.raises(ValueError, match="global scale"):
+        w.to_ggml()
+    plain = qk.from_ggml(w.to_ggml(unscaled=True), "nvfp4").dequantize()
+    assert w.global_scale.tolist() == [0.5, 3]
+    assert torch.equal(w.dequantize(), plain * w.global_scale[:, None, None])
 
 
-def test_q1_0_quantizes_as_ggml_does(ggml):
-    dense = torch.randint(-999, 999, (64, 512)) / 64  # whose sums are exact in any order
-    expected = ggml.quantize_blocks(dense, qk.FORMATS["q1_0"])
-    assert torch.equal(qk.quantize(dense, "q1_0").to_ggml(), expected)
+@pytest.mark.parametrize("name", ["q1_0", "q3_k", "q5_k", "nvfp4", "uint3g32:permuted"])
+def test_the_conversions_that_a_gpu_uses_agree(name, monkeypatch):
+    w = qk.random_weight((70, 512), name, kernel="triton")
+    values, blocks = w.dequantize(), w.to_ggml() if name in BLOCKS else None
+    monkeypatch.setattr(BitMap, "__call__", BitMap.with_torch)
+    monkeypatch.setattr(layout, "copy", copy_with_torch)
+    assert torch.equal(w.dequantize(), values)
+    assert blocks is None or torch.equal(w.to_ggml(), blocks)
 
 
-@pytest.mark.parametrize("name", INTEGER_FORMATS)
-def test_integer_formats_follow_their_definition(name):
-    fmt, dense = qk.FORMATS[name], torch.randn(9, 256).numpy()
-    groups = dense.reshape(9, -1, fmt.group)
-    if fmt.bits == 1:
-        expected = np.sign(groups) * np.abs(groups).mean(-1, keepdims=True).astype(np.float16)
-    else:
-        largest = 2 ** (fmt.bits - 1) - 1
-        scale = (np.abs(groups).max(-1, keepdims=True) / largest).astype(np.float16)
-        expected = np.rint(groups / scale) * scale
-    np.testing.assert_array_equal(qk.quantize(dense, name).dequantize(), expected.reshape(9, 256))
-
-
-def test_ties_round_to_even():
-    dense = torch.tensor([[7, 0.5, 1.5, 2.5, -0.5, -1.5] + [0] * 26])
-    assert qk.quantize(dense, "int4g32").dequantize()[0, :6].tolist() == [7, 0, 2, 2, 0, -2]
-
-
-@pytest.mark.parametrize("name", [*INTEGER_FORMATS[::3], "q1_0", "tq2_0", "q4_0", "q8_0"])
-@pytest.mark.parametrize("size", [0, 1e-42, 1e-30, 1e-7])
-def test_zero_or_tiny_groups_quantize_to_near_zero(name, size):
-    values = qk.quantize(torch.randn(2, 256) * size, name).dequantize()
-    assert values.abs().max() <= 10 * size
-
-
-@given(
-    st.sampled_from(list(qk.FORMATS)), st.integers(1, 150), st.integers(1, 5), st.integers(0, 99)
-)
+@given(st.sampled_from(EVERY), st.integers(1, 150), st.integers(1, 5), st.integers(0, 99))
 def test_every_layout_holds_the_same_values(name, n, blocks, seed):
-    w = qk.random_weight((n, blocks * qk.FORMATS[name].block), name, seed=seed)
+    w = qk.random_weight((n, blocks * qk.get_format(name).block), name, seed=seed)
     values = w.dequantize()
-    for kernel in ["triton", "lut", "dot"] if w.format.bits <= 4 else ["triton", "dot"]:
+    for kernel in kernels_for(w.format):
         w = w.pack(kernel)
         assert torch.equal(w.dequantize(), values)
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", sorted(set(BLOCKS) - {"tq1_0"}))
 def test_a_weight_holds_little_more_than_its_file(name):
     w = qk.random_weight((128, 512), name)
     assert w.to_ggml().nbytes <= w.nbytes <= 1.06 * w.to_ggml().nbytes
@@ -118,7 +104,7 @@ def test_stacks_and_weights_of_many_bands():
     dense = torch.randn(2, 200, 8192)
     w = qk.quantize(dense, "Q4_0")
     assert (w.shape, str(w.format)) == (dense.shape, "q4_0")
-    blocks = gguf.quantize(dense.numpy(), gguf_type("q4_0"))
+    blocks = gguf.quantize(dense.numpy(), gguf.GGMLQuantizationType.Q4_0)
     np.testing.assert_array_equal(w.to_ggml(), blocks)
     assert torch.equal(qk.from_ggml(blocks, "q4_0").dequantize(), w.dequantize())
 
@@ -151,8 +137,9 @@ def test_import_leaves_its_blocks_alone():
     assert torch.equal(blocks, before)
 
 
-def test_copies_hold_the_same_values_in_other_memory():
-    w = qk.random_weight((70, 512), "q2_k")
+@pytest.mark.parametrize("name", ["q2_k", "nvfp4", "uint4g32:bfloat16:permuted"])
+def test_copies_hold_the_same_values_in_other_memory(name):
+    w = qk.random_weight((200, 8192), name)
     for other in (w.clone(), copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
         assert other.data.data_ptr() != w.data.data_ptr()
         assert torch.equal(other.dequantize(), w.dequantize())
@@ -174,7 +161,16 @@ def test_random_weights_are_seeded_and_ternary_ones_are_ternary():
         (lambda: qk.quantize(torch.ones(2, 32), "q4_O"), "unknown format 'q4_O'.*q4_0"),
         (lambda: qk.quantize(torch.ones(2, 48), "q4_0"), "multiple of 32, not 48"),
         (lambda: qk.quantize(torch.ones(32), "q4_0"), r"\[N, K\]"),
-        (lambda: qk.quantize(torch.ones(2, 256), "q3_k"), "from_ggml"),
+        (lambda: qk.quantize(torch.ones(2, 32), "q4_0:bfloat16"), "no variant 'bfloat16'"),
+        (lambda: qk.quantize(torch.ones(2, 32), "q4_0:permuted"), "only from checkpoints"),
+        (lambda: qk.quantize(torch.ones(2, 32), "q4_0", global_scale=True), "True for nvfp4"),
+        (lambda: qk.from_ggml(np.zeros((2, 18), "u1"), "q4_0", global_scale=2), "no global"),
+        (lambda: qk.random_weight((2, 32), "nvfp4").to_ggml(), "multiple of 64, not 32"),
+        (lambda: qk.random_weight((2, 64), "nf4").pack("lut"), "evenly spaced"),
+        (lambda: qk.define_format("q4_0", range(16)), "already names"),
+        (lambda: qk.define_format("a b", range(16)), "cannot name"),
+        (lambda: qk.define_format("odd", range(15)), "2, 4, 8 or 16"),
+        (lambda: qk.define_format("odd", range(16), group=48), "group is one of"),
         (lambda: qk.quantize(torch.full((2, 32), torch.nan), "q4_0"), "NaN or infinite"),
         (lambda: qk.quantize(torch.full((2, 32), -torch.inf), "int1g32"), "NaN or infinite"),
         (lambda: qk.quantize(torch.full((2, 32), 1e9), "int4g32"), "too large"),

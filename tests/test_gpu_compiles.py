@@ -8,8 +8,7 @@ from itertools import cycle, product
 from pathlib import Path
 
 import pytest
-
-import qkernels as qk
+from numerics import EVERY, SAMPLE
 
 pytest.importorskip("triton")
 
@@ -17,9 +16,10 @@ SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89, the least since sm_80
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_compiles_to_tensor_core_code_without_spills(arch):
+def test_compiles_to_tensor_core_code_without_spills(arch, request):
+    names = EVERY if request.config.option.all_formats else SAMPLE
     variants = list(product(["float16", "bfloat16", "float32"], [1, 16, 64]))
-    cases = [(name, *variant) for name, variant in zip(qk.FORMATS, cycle(variants))]
+    cases = [(name, *variant) for name, variant in zip(names, cycle(variants))]
     cases += [("q4_0", *variant) for variant in variants]
     command = [sys.executable, Path(__file__).with_name("offline.py"), json.dumps([arch, cases])]
     output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})

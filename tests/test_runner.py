@@ -12,7 +12,9 @@ import nbformat
 import papermill
 import psutil
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 from samples import case, measurement
 
 from qkernels import results
@@ -34,7 +36,7 @@ PLACE = Path("outputs/box/bit_scaling")
 
 
 def qkernels(*arguments, more=""):
-    command = [COMMAND, *arguments, "--set", f"{SET}, {more}"]
+    command = [COMMAND, *arguments, "--study", "bit_scaling", "--set", f"{SET}, {more}"]
     return subprocess.run(command, capture_output=True, text=True, timeout=400)
 
 
@@ -52,7 +54,8 @@ def replace_measuring(code):
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_run_resumes_and_leaves_a_report(project, stop):
     shapes = ["--shapes", "64x256,32x128"]
-    run = subprocess.Popen([COMMAND, "figures", *shapes, "--set", SET], stderr=subprocess.DEVNULL)
+    command = [COMMAND, "figures", *shapes, "--study", "bit_scaling", "--set", SET]
+    run = subprocess.Popen(command, stderr=subprocess.DEVNULL)
     while not list(PLACE.glob("jobs/32x128*.ipynb")):
         assert run.poll() is None
         time.sleep(0.05)
@@ -119,6 +122,24 @@ def test_plain_papermill_runs_the_notebook_from_its_own_folder(project):
     assert set(table.status) <= {"timed", "skipped"}
     assert {"dot", "lut", "dot-exact", "torch-int4"} <= set(table.dropna(subset="ms").contender)
     assert (PLACE / "figure7.pdf").exists()
+
+
+def test_every_study_runs_and_the_survey_measures_a_models_layer(project):
+    save_file({"up.weight": torch.randn(64, 288) / 50}, "model.safetensors")
+    chosen = SET.replace("['q4_0']", "[q4_0, q4_k, nvfp4, uint4g32], exact_formats: [q4_0]")
+    command = [COMMAND, "figures", "--shapes", "model.safetensors", "--set", chosen]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert (PLACE / "report.html").exists()
+    table = results.load(Path("outputs"), "format_survey")
+    assert set(table.status) == {"timed", "skipped"}
+    ours = table.query("contender == 'dot' and m == 1").set_index("format")
+    assert "multiple of 256" in ours.reason["q4_k"]
+    assert ours.bits_per_weight["q4_0"] == 4.5
+    assert ours.error.drop("q4_k").between(0.07, 0.11).all()
+    report = Path("outputs/box/format_survey/report.html").read_text()
+    assert report.count('src="data:image/png') == 2
+    assert str(project.parent) not in report
 
 
 def test_notebooks_are_committed_without_outputs(project):

@@ -21,6 +21,15 @@ def test_the_gradient_is_that_of_the_dense_product(dtype, activations):
     assert nmse(x.grad, expected) <= max(1e-12, torch.finfo(dtype).eps ** 2)
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "uint4g32:bfloat16:permuted"])
+def test_the_op_and_its_gradient_know_a_formats_variants(name):
+    w, x = qk.random_weight((40, 128), name), torch.randn(3, 128, requires_grad=True)
+    y = qk.matmul(x, w)
+    y.sum().backward()
+    assert torch.equal(y, qk.matmul(x.detach(), w))
+    assert nmse(x.grad, w.dequantize().double().sum(0).expand_as(x)) < 1e-12
+
+
 def test_the_op_is_registered_soundly():
     w, x = qk.random_weight((40, 64), "q4_0"), torch.randn(3, 64, requires_grad=True)
     report = torch.library.opcheck(
@@ -40,7 +49,7 @@ def test_compiles_to_one_graph_for_any_weight_and_batch():
         return qk.matmul(x * 2, w, activations="int8").relu()
 
     compiled = torch.compile(layer, fullgraph=True)
-    for name, m in [("q4_0", 3), ("q4_0", 5), ("q1_0", 5)]:
+    for name, m in [("q4_0", 3), ("q4_0", 5), ("q1_0", 5), ("uint4g32:bfloat16:permuted", 5)]:
         w, x = qk.random_weight((40, 128), name), torch.randn(m, 128, requires_grad=True)
         ours, eager = compiled(x, w), layer(x, w)
         assert torch.equal(ours, eager)
@@ -70,6 +79,7 @@ print(*sys.modules)
     lab = {
         "IPython",
         "gguf",
+        "huggingface_hub",
         "llama_cpp",
         "matplotlib",
         "pandas",

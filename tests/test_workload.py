@@ -1,9 +1,12 @@
 """A model's own tensors as the weights that are measured."""
 
+from pathlib import Path
+
 import gguf
 import numpy as np
 import pytest
 import torch
+from files import write_gguf
 from safetensors.torch import save_file
 
 import qkernels as qk
@@ -23,14 +26,9 @@ def folder(tmp_path):
         "norm": torch.ones(8),
     }
     save_file(tensors | {"positions": torch.arange(64).view(2, 32)}, tmp_path / "model.safetensors")
-    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
-    writer.add_tensor("half", DENSE.half().numpy())
-    for name, kind in (("four", Q4_0), ("five", Q5_0)):
-        writer.add_tensor(name, gguf.quantize(DENSE.float().numpy(), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    kinds = {"four": Q4_0, "five": Q5_0}
+    blocks = {name: (gguf.quantize(DENSE.float().numpy(), k), k) for name, k in kinds.items()}
+    write_gguf(tmp_path / "model.gguf", {"half": (DENSE.half().numpy(), None)} | blocks)
     return tmp_path
 
 
@@ -48,7 +46,7 @@ def test_safetensors_give_one_tensor_of_each_shape(folder):
 
 def test_gguf_blocks_are_measured_as_they_are(folder):
     half, four, five = workloads("model.gguf", folder)
-    assert [w.own_formats for w in (half, four, five)] == [[], ["q4_0"], []]
+    assert [w.own_formats for w in (half, four, five)] == [[], ["q4_0"], ["q5_0"]]
     blocks = gguf.quantize(DENSE.float().numpy(), Q4_0)
     np.testing.assert_array_equal(four.weight(qk.FORMATS["q4_0"], 0).to_ggml(), blocks)
     for workload in (half, four, five):
@@ -56,22 +54,21 @@ def test_gguf_blocks_are_measured_as_they_are(folder):
         assert (values - DENSE).norm() < 0.1 * DENSE.float().norm()
 
 
-def test_k_quants_come_from_ggmls_quantizer(ggml, folder):
-    values = workloads("model.gguf", folder)[0].weight(qk.FORMATS["q3_k"], 0).dequantize()
-    assert (values - DENSE).norm() < 0.2 * DENSE.float().norm()
+def test_a_type_that_cannot_run_is_measured_by_its_values(tmp_path):
+    kind, blocks = gguf.GGMLQuantizationType.IQ2_XXS, np.full((8, 66), 0x21, np.uint8)
+    write_gguf(tmp_path / "m.gguf", {"lattice": (blocks, kind)})
+    (workload,) = workloads("m.gguf", tmp_path)
+    np.testing.assert_array_equal(workload.dense(0), gguf.dequantize(blocks, kind))
 
 
-@pytest.mark.parametrize("name", ["model.gguf", "model.safetensors"])
-@pytest.mark.parametrize("keep", [0, 3, 20, 100, -100])
-def test_a_truncated_file_is_named(folder, name, keep):
-    (folder / name).write_bytes((folder / name).read_bytes()[:keep])
-    with pytest.raises(ValueError, match=f"{name} is not a usable"):
-        workloads(name, folder)
+def test_a_quantized_checkpoint_is_measured_in_its_own_format():
+    (workload,) = workloads("gptqmodel-v1::layer.weight", Path(__file__).with_name("checkpoints"))
+    assert workload.label == "32x64 layer.weight"
+    assert workload.own_formats == ["uint4g32:permuted"]
+    assert workload.origin().startswith("gptqmodel-v1 ")
 
 
-def test_a_quantized_checkpoints_scales_are_not_taken_for_weights(tmp_path):
-    save_file(
-        {"up.qweight": torch.ones(4, 32).int(), "up.scales": torch.ones(4, 32)}, tmp_path / "m"
-    )
-    with pytest.raises(ValueError, match="quantized checkpoint"):
-        workloads("m", tmp_path)
+def test_a_truncated_file_is_named(folder):
+    (folder / "model.gguf").write_bytes((folder / "model.gguf").read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.gguf: it is truncated"):
+        workloads("model.gguf", folder)

@@ -66,6 +66,21 @@ class Bound:
         return replace(self, held=tuple(map(_clone, self.held)))
 
 
+@dataclass(frozen=True)
+class Series:
+    """For a library that runs whole graphs: `build(count)` gives one call that multiplies by so
+    many copies of the weight in turn. Its time is shared out among them."""
+
+    build: Callable[[int], Call]
+    nbytes: int
+    most: int
+    """Copies that one call can hold."""
+    detail: str = ""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.build(1)(x)
+
+
 def _clone(part: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:
     """Every contender's copies come from one allocator, so all get the same kind of pages."""
     if isinstance(part, QuantizedWeight):

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.stopwatch import wait_for
-from qkernels.kernels.cpu.isa import host_isa
+from qkernels.codegen.isa import host_isa
+from qkernels.codegen.threads import LAUNCHER, available_threads
 from qkernels.kernels.cpu.probes import CHAINS, PIECE, multiplier, reader
-from qkernels.kernels.cpu.threads import LAUNCHER, available_threads
 from qkernels.kernels.layout import allocate
 
 

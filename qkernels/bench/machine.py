@@ -16,9 +16,9 @@ import torch
 from llvmlite import binding
 from slugify import slugify
 
-from qkernels.kernels.cpu.isa import host_isa
+from qkernels.codegen.isa import host_isa
 
-_PACKAGES = ("qkernels", "torch", "numpy", "llvmlite", "triton", "llama-cpp-python")
+_PACKAGES = ("qkernels", "torch", "numpy", "llvmlite", "triton", "llama-cpp-python", "onnxruntime")
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.check import MIN_OUTPUTS, Reference, Wrong
-from qkernels.bench.contender import Bound, Call, Contender, Unsupported
+from qkernels.bench.contender import Bound, Call, Contender, Series, Unsupported
 from qkernels.bench.limits import Limits, Prober
 from qkernels.bench.machine import describe
 from qkernels.bench.registry import get_contender
-from qkernels.bench.stopwatch import Lane, interleave
+from qkernels.bench.stopwatch import Lane, interleave, short
 from qkernels.bench.workload import Workload
 from qkernels.formats import Format, get_format
 from qkernels.weight import QuantizedWeight
@@ -90,6 +90,8 @@ class _Runner:
     copies: list[Call] = field(default_factory=list)
     facts: dict[str, object] = field(default_factory=dict)
     nbytes: int = 0
+    products: int = 1
+    """In one call."""
     out: tuple[Status, str] | None = None
 
     @contextmanager
@@ -108,14 +110,23 @@ class _Runner:
     def prepare(self, w: QuantizedWeight, rotation_bytes: int) -> None:
         prepare, start = self.entry.contender.prepare, time.perf_counter()
         call = prepare(w)
-        self.facts["prepare_seconds"] = _short(time.perf_counter() - start)
+        self.facts["prepare_seconds"] = short(time.perf_counter() - start)
         if isinstance(call, Bound):
             self.facts |= {"detail": call.detail, "scalar": call.scalar}
-        self.nbytes = call.nbytes if isinstance(call, Bound) else w.nbytes
-        copy = call.clone if isinstance(call, Bound) else lambda: prepare(w.clone())
+        self.nbytes = call.nbytes if isinstance(call, Bound | Series) else w.nbytes
         # A tiny weight counts as a page, which is about what Python's objects around it take.
-        count = math.ceil(rotation_bytes / max(self.nbytes, 4096))
-        self.copies = [copy() for _ in range(max(1, count))]
+        count = max(1, math.ceil(rotation_bytes / max(self.nbytes, 4096)))
+        if isinstance(call, Series):
+            if count > call.most:
+                raise Unsupported("one graph cannot hold enough copies of a weight of this size")
+            self.copies, self.products, self.facts["detail"] = (
+                [call.build(count)],
+                count,
+                call.detail,
+            )
+        else:
+            copy = call.clone if isinstance(call, Bound) else lambda: prepare(w.clone())
+            self.copies = [copy() for _ in range(count)]
 
     def check(self, inputs: Sequence[Tensor], reference: Reference) -> float:
         results = []
@@ -136,14 +147,10 @@ class _Runner:
 
     def case(self, m: int, threads: int) -> Case:
         contender, fmt, dtype = self.entry.contender, self.entry.format, self.entry.dtype
-        names = (contender.name, contender.ours, contender.activations, fmt.name, fmt.bits)
+        names = (contender.name, contender.ours, contender.activations, fmt.key, fmt.bits)
         status = self.out or ("timed", "")
         case = Case(*names, str(dtype).removeprefix("torch."), m, threads, *status)
         return replace(case, **self.facts)  # type: ignore[arg-type]
-
-
-def _short(number: float) -> float:
-    return float(f"{number:.5g}")
 
 
 def race(
@@ -206,9 +213,9 @@ def race(
                 case = replace(
                     case,
                     bytes=runner.nbytes + m * (k + n) * runner.entry.dtype.itemsize,
-                    nmse=_short(nmse),
-                    samples=list(map(_short, lane.samples)),
-                    eager_samples=list(map(_short, lane.eager_samples)),
+                    nmse=short(nmse),
+                    samples=[short(sample / runner.products) for sample in lane.samples],
+                    eager_samples=list(map(short, lane.eager_samples)),
                 )
             cases.append(case)
     return cases, prober.limits()

@@ -4,8 +4,8 @@ import difflib
 from functools import partial
 
 from qkernels.bench.contender import Bound, Contender, Unsupported
-from qkernels.bench.peers import ggml, pytorch
-from qkernels.kernels.cpu.isa import host_isa
+from qkernels.bench.peers import ggml, onnxruntime, pytorch
+from qkernels.codegen.isa import host_isa
 from qkernels.ops import matmul
 from qkernels.weight import QuantizedWeight
 
@@ -38,6 +38,7 @@ CONTENDERS = {
         _ours("dot-exact", "dot", "exact", "cpu"),
         _ours("triton", "triton", "exact", "cuda"),
         *ggml.CONTENDERS,
+        *onnxruntime.CONTENDERS,
         *pytorch.CONTENDERS,
     ]
 }

@@ -19,6 +19,11 @@ SETTLE_SECONDS = 0.02
 """For the idle threads of a pool to stop spinning, and so to stop taking cores from others."""
 
 
+def short(number: float) -> float:
+    """As many digits as are worth storing."""
+    return float(f"{number:.5g}")
+
+
 def wait_for(x: Tensor) -> None:
     if x.is_cuda:
         torch.cuda.synchronize(x.device)

@@ -14,6 +14,7 @@ from time import time
 import loky
 import torch
 
+from qkernels.bench.conversion import Conversion, conversions
 from qkernels.bench.limits import Limits
 from qkernels.bench.machine import Machine, describe, free_bytes, versions
 from qkernels.bench.race import Case, Entry, Settings, Watch, race
@@ -38,6 +39,7 @@ class Measurement:
     limits: list[Limits]
     races: list[list[Case]]
     """Only cases of one race were timed side by side."""
+    conversions: tuple[Conversion, ...] = ()
 
 
 def check_memory(workload: Workload, device: str, m: int) -> None:
@@ -114,14 +116,22 @@ def measure(
     cache: str = "cold",
     seed: int = 0,
     timeout: float = 300,
+    survey: Sequence[str] = (),
 ) -> Measurement:
     """Check and time the entries. Those of one bit width race each other.
 
     `threads` and `rounds` are for M=1, and the `batch_` ones for any larger M. `timeout` is the
     most seconds that one step of one contender may take.
+
+    `survey` names formats whose error and conversion times are measured too. Then each format is a
+    race of its own, for the copies of so many would not fit in memory together.
     """
     machine = describe(device)
-    chosen = sorted(dict.fromkeys(e for e in entries if e.m), key=lambda e: e.format.bits)
+
+    def heat(entry: Entry) -> tuple[int, str]:
+        return entry.format.bits, entry.format.key if survey else ""
+
+    chosen = sorted(dict.fromkeys(e for e in entries if e.m), key=heat)
     if not chosen:
         raise ValueError(f"none of the chosen contenders and formats races on {device}")
     sizes = sorted({m for entry in chosen for m in entry.m})
@@ -135,9 +145,10 @@ def measure(
     per_m = {m: counts(threads if m == 1 else batch_threads) for m in sizes}
     settings = Settings(device, per_m, rounds, batch_rounds, cache, seed)
     races, best = [], dict[int, Limits]()
-    for _, field in groupby(chosen, key=lambda entry: entry.format.bits):
+    for _, field in groupby(chosen, key=heat):
         cases, limits = _supervised(list(field), workload, settings, timeout)
         races.append(cases)
         best |= {new.threads: new.best(best.get(new.threads, new)) for new in limits}
     weight = (workload.label, workload.n, workload.k, workload.origin())
-    return Measurement(machine, versions(), *weight, cache, seed, list(best.values()), races)
+    found = (list(best.values()), races, conversions(workload, survey, seed) if survey else ())
+    return Measurement(machine, versions(), *weight, cache, seed, *found)

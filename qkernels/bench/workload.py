@@ -1,21 +1,27 @@
-"""What is multiplied: random blocks of a shape, or a tensor from a model's file."""
+"""What is multiplied: random blocks of a shape, or a tensor of a model."""
 
 import hashlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from qkernels.bench.contender import Unsupported
-from qkernels.bench.peers.ggml import quantize_blocks
-from qkernels.create import from_ggml, quantize, random_weight
-from qkernels.formats import FORMATS, Format
-from qkernels.formats.quantizers import QUANTIZERS
-from qkernels.readers import Matrix, matrices
+from qkernels.create import quantize, random_weight
+from qkernels.formats import Format
+from qkernels.readers import Unreachable, WeightFileError, Weights, load, locate
 from qkernels.weight import QuantizedWeight
 
 SHAPE = re.compile(r"\s*(\d+)\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d+)\s*")
+_NOT_WEIGHTS = re.compile(r"u?int\d+|bool|complex\d+")
+
+
+def quantized(dense: Tensor, fmt: Format) -> QuantizedWeight:
+    """As a model's layer would be: with a global scale where the format has one."""
+    return quantize(dense, fmt, global_scale=fmt.global_scale, kernel="dot")
 
 
 @dataclass(frozen=True)
@@ -24,71 +30,89 @@ class Workload:
     k: int
     path: Path | None = None
     tensor: str = ""
+    hub_id: str = ""
+    """What `path` was downloaded from, if it was."""
 
     def __str__(self) -> str:
         """As `workloads` reads it."""
-        return f"{self.path}::{self.tensor}" if self.path else f"{self.n}x{self.k}"
+        return f"{self.hub_id or self.path}::{self.tensor}" if self.path else f"{self.n}x{self.k}"
 
     @property
     def label(self) -> str:
         return f"{self.n}x{self.k} {self.tensor}".strip()
 
-    def _matrix(self) -> Matrix | None:
-        return matrices(self.path)[self.tensor] if self.path else None
+    def _own(self) -> QuantizedWeight | None:
+        if self.path and (model := load(self.path)).info(self.tensor).quantized:
+            w = model[self.tensor]
+            return w if isinstance(w, QuantizedWeight) else None
+        return None
 
     @property
     def own_formats(self) -> list[str]:
-        """The format that the file holds this tensor in, if it is one of ours."""
-        matrix = self._matrix()
-        return [matrix.type] if matrix and matrix.type in FORMATS else []
+        """The format that the model holds this tensor in, if it is one of ours."""
+        return [w.format.key] if (w := self._own()) else []
 
     def origin(self) -> str:
-        """Tells models apart without naming a folder: the file's name, and a hash of its ends."""
+        """Tells models apart without saying where they lie: a name, and a hash of their ends."""
         if not self.path:
             return "random"
-        with self.path.open("rb") as file:
-            digest = hashlib.sha256(file.read(2**20))
-            file.seek(max(0, self.path.stat().st_size - 2**20))
-            digest.update(file.read())
-        return f"{self.path.name} {digest.hexdigest()[:8]}"
+        digest = hashlib.sha256()
+        inside = (file for kind in ("safetensors", "gguf") for file in self.path.glob(f"*.{kind}"))
+        for path in sorted(inside) if self.path.is_dir() else [self.path]:
+            with path.open("rb") as file:
+                digest.update(file.read(2**20))
+                file.seek(max(0, path.stat().st_size - 2**20))
+                digest.update(file.read())
+        return f"{self.hub_id or self.path.name} {digest.hexdigest()[:8]}"
+
+    def dense(self, seed: int) -> Tensor:
+        """float32: the model's values, or normal ones of a trained layer's size."""
+        if self.path:
+            return load(self.path).dequantize(self.tensor)
+        return torch.randn(self.n, self.k, generator=torch.Generator().manual_seed(seed)).mul_(0.02)
 
     def weight(self, fmt: Format, seed: int) -> QuantizedWeight:
-        matrix = self._matrix()
         try:
             fmt.check_k(self.k)
-            if matrix is None:
+            if not self.path:
                 return random_weight((self.n, self.k), fmt, seed=seed, kernel="dot")
-            values = matrix.read()
-            if isinstance(values, QuantizedWeight):
-                if values.format == fmt:
-                    return values
-                values = values.dequantize()
-            if fmt.name in QUANTIZERS:
-                return quantize(values, fmt, kernel="dot")
-            if not torch.isfinite(values).all():
-                raise ValueError("cannot quantize weights that are NaN or infinite")
-            return from_ggml(quantize_blocks(values, fmt), fmt)
-        except (ValueError, NotImplementedError) as error:
-            raise Unsupported(str(error)) from error
+            own = self._own()
+            return own if own and own.format == fmt else quantized(self.dense(seed), fmt)
+        except ValueError as error:
+            raise Unsupported(str(error).replace(f"{self.path}: ", "")) from error
+
+
+def _matrices(model: Weights, wanted: str) -> dict[object, tuple[int, int, str]]:
+    """The first of each shape and type. A tensor that is named must be readable."""
+    found: dict[object, tuple[int, int, str]] = {}
+    for name in filter(lambda name: wanted in ("", name), model):
+        with suppress(*[WeightFileError] * (not wanted)):
+            info = model.info(name)
+            if len(info.shape) == 2 and all(info.shape) and not _NOT_WEIGHTS.fullmatch(info.type):
+                found.setdefault((info.shape, info.type), (info.shape[0], info.shape[1], name))
+    return found
 
 
 def workloads(spec: str, root: Path) -> list[Workload]:
-    """From "NxK", "file::tensor", or a file: its first tensor of each shape and type."""
+    """From "NxK", "model::tensor", or a model: anything that `load` takes."""
     if match := SHAPE.fullmatch(spec):
         n, k = map(int, match.groups())
         if not n or not k:
             raise ValueError(f"{spec} is empty")
         return [Workload(n, k)]
     name, _, wanted = spec.strip().partition("::")
-    path = (root / Path(name).expanduser()).absolute()
-    if not path.is_file():
+    try:
+        path = locate(name, root=root).absolute()
+        found = _matrices(load(path), wanted)
+    except Unreachable:
+        raise
+    except FileNotFoundError:
         raise ValueError(
-            f"{spec!r} is neither a shape like 4096x4096 nor a GGUF or safetensors file"
-        )
-    found: dict[object, Workload] = {}
-    for tensor, matrix in matrices(path).items():
-        if wanted in ("", tensor) and all(matrix.shape):
-            found.setdefault((matrix.shape, matrix.type), Workload(*matrix.shape, path, tensor))
+            f"{spec!r} is neither a shape like 4096x4096 nor a model's file, folder or Hub id"
+        ) from None
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror or error}") from error
     if not found:
-        raise ValueError(f"{path} has no two-dimensional weight {wanted}".strip())
-    return list(found.values())
+        raise ValueError(f"{path} has no readable two-dimensional weight {wanted}".strip())
+    hub_id = "" if (root / Path(name).expanduser()).exists() else name
+    return [Workload(n, k, path, tensor, hub_id) for n, k, tensor in found.values()]

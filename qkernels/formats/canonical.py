@@ -1,72 +1,79 @@
 """The one form that every format decodes to without loss, and that every layout packs from."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from qkernels.formats.table import Encoding, Factor, Format
+from qkernels.formats.row import E4M3, Encoding, Factor, Format
+
+_BYTES = {  # each over its encoding's gain
+    Encoding.E8M0: tuple(math.ldexp(1, byte - 128) for byte in range(256)),
+    Encoding.E4M3: tuple(value / E4M3.over_half for value in E4M3.table),
+}
+
+
+def _looked_up(table: tuple[float, ...], codes: Tensor) -> Tensor:
+    entries = codes.new_tensor(table, dtype=torch.float32)
+    return entries.index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 @dataclass(frozen=True)
 class Canonical:
-    """Some rows of a weight, independent of any device."""
+    """Some rows of a matrix, independent of any device."""
 
     format: Format
     codes: Tensor
     """uint8 [rows, K], a code to a byte."""
     factors: dict[str, Tensor]
     """[rows, K / span] for each of the format's factors."""
+    shared: dict[str, Tensor] = field(default_factory=dict)
+    """What all rows have in common, where the format has it: "global_scale", float32 [1], and
+    "order", int32 [K], the column of the matrix that each column of the codes stands for."""
 
     def rows(self, which: slice) -> Self:
         factors = {name: values[which] for name, values in self.factors.items()}
-        return type(self)(self.format, self.codes[which], factors)
+        return replace(self, codes=self.codes[which], factors=factors)
 
     def dequantize(self) -> Tensor:
         """float32 [rows, K]. This is the meaning of every format."""
-        table = self.format.table
-        values = self.codes.float().unflatten(1, (-1, self.format.group))
-        if table.step != 1:
-            values *= table.step
-        values += table.start
-        values *= self._product(self.format.scale)
-        if self.format.offset:
-            values += self._product(self.format.offset)
-        return values.flatten(1)
+        fmt, codes = self.format, self.codes.unflatten(1, (-1, self.format.group))
+        if isinstance(fmt.table, range):
+            values = codes.float()
+            if fmt.table.step != 1:
+                values *= fmt.table.step
+            values += fmt.table.start
+        else:
+            values = _looked_up(fmt.table, codes)
+        if fmt.zero:
+            values -= self.product(fmt.zero).unsqueeze(-1)
+        values *= self.product(fmt.scale).unsqueeze(-1)
+        if fmt.gain != 1:
+            values *= fmt.gain
+        if fmt.offset:
+            values += self.product(fmt.offset).unsqueeze(-1)
+        if fmt.global_scale:
+            values *= self.shared["global_scale"]
+        values = values.flatten(1)
+        return values.index_select(1, self.shared["order"].argsort()) if fmt.permuted else values
 
-    def _product(self, factors: tuple[Factor, ...]) -> Tensor:
-        """float32 [rows, groups, 1]"""
-        first, *rest = (
-            self.factors[f.name].float().repeat_interleave(f.span // self.format.group, dim=1)
-            for f in factors
-        )
+    def line(self, code: int) -> tuple[Tensor, Tensor]:
+        """float32 [rows, groups]: an even table's spacing, and the value of `code`."""
+        fmt, scales = self.format, self.product(self.format.scale)
+        entry, spacing = fmt.table[code], fmt.table[1] - fmt.table[0]
+        values = scales * (entry - self.product(fmt.zero) if fmt.zero else entry)
+        return scales * spacing, values + self.product(fmt.offset) if fmt.offset else values
+
+    def product(self, term: tuple[Factor, ...]) -> Tensor:
+        """float32 [rows, groups], without the gains of the factors' encodings."""
+        first, *rest = map(self._decoded, term)
         for values in rest:
             first = first * values
-        return first.unsqueeze(-1)
+        return first
 
-
-# Every format with an int8 factor can hold these: they are six-bit numbers in q3_k's blocks.
-_RANDOM_INTEGERS = {Encoding.I8: (-32, 32), Encoding.U4: (0, 16)}
-
-
-def random_rows(fmt: Format, rows: int, k: int, rng: np.random.Generator) -> Canonical:
-    """Uniform codes, and factors that keep the values near a trained layer's (about 0.02)."""
-    noise = torch.from_numpy(rng.bit_generator.random_raw(rows * k // 8).view(np.uint8))
-    if len(fmt.table) == 2**fmt.bits:
-        codes = noise & (2**fmt.bits - 1)
-    else:
-        codes = (noise.short() * len(fmt.table) >> 8).byte()
-    factors = {}
-    for term, sign in ((fmt.scale, 1), (fmt.offset, -1)):
-        size = sign * 0.05 / len(fmt.table) / 16 ** (len(term) - 1)
-        for factor in term:
-            shape = (rows, k // factor.span)
-            values: np.ndarray
-            if factor.encoding is Encoding.F16:
-                values = size * (0.5 + rng.random(shape, dtype=np.float32))
-            else:
-                values = rng.integers(*_RANDOM_INTEGERS[factor.encoding], shape, dtype=np.int8)
-            factors[factor.name] = torch.from_numpy(values).to(factor.encoding.dtype)
-    return Canonical(fmt, codes.view(rows, k), factors)
+    def _decoded(self, factor: Factor) -> Tensor:
+        stored, table = self.factors[factor.name], _BYTES.get(factor.encoding)
+        values = _looked_up(table, stored) if table else stored.float()
+        return values.repeat_interleave(factor.span // self.format.group, dim=1)

@@ -6,22 +6,28 @@ Each unit is dealt out equally over a few *streams*. A matrix is
 
     codes    [stream][strip][unit][the stream's share of the unit]
     factors  [strip][block][factor][position along K][row]
+    a cache line with the global scale, and the order of the columns, if the format has them
+
+A factor of four bits has the first half of a strip's rows in the low nibbles.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from qkernels.formats import Canonical, Encoding, Format
+from qkernels.codegen.bitmap import BitMap
+from qkernels.codegen.copy import copy
+from qkernels.formats import Canonical, Encoding, Factor, Format
+from qkernels.formats.row import UNIT
 
-UNIT = 32
+_LINE = 64
 
 Run = Callable[[Tensor, Tensor, int, bool], Tensor]
 """A kernel: (x, the weight's bytes, N, whether activations are exact) -> y. x is not empty."""
@@ -35,27 +41,41 @@ def allocate(
     if device.type != "cpu" or not size:
         return torch.empty(shape, dtype=dtype, device=device)
     # NumPy, unlike torch, asks the system for huge pages: they fault and stream faster.
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    raw = np.empty(size + _LINE, np.uint8)
+    start = -raw.ctypes.data % _LINE
     return torch.frombuffer(raw[start : start + size].data, dtype=dtype).view(shape).detach()
+
+
+@cache
+def _unpacker(kind: type["Layout"], bits: int) -> BitMap:
+    return BitMap.unpacking(kind.bit_places(bits), repeats=8)  # enough to fill a vector at one bit
 
 
 @dataclass(frozen=True, eq=False)  # `layout_for` makes each once; identity is the quickest hash
 class Layout(ABC):
+    """Packing takes two steps: a row's 32 codes become a few elements, then the rows interleave."""
+
     kernel: ClassVar[str]
+    element: ClassVar[torch.dtype]
     streams: ClassVar[int] = 4
     """A core reads four distant streams faster than one: the hardware prefetches each apart."""
     format: Format
     rows: int
     """Rows in a strip."""
 
+    @staticmethod
     @abstractmethod
-    def pack_codes(self, codes: Tensor) -> Tensor:
-        """uint8 [strips, rows, units, 32] to [strips, units, ...] of any dtype."""
+    def bit_places(bits: int) -> np.ndarray:
+        """[code, bit]: where it stands among the bits of a row's elements."""
 
     @abstractmethod
-    def unpack_codes(self, packed: Tensor) -> Tensor:
-        """uint8 [strips, units, bytes] to [strips, rows, units, ...]."""
+    def interleaved(self, elements: np.ndarray) -> np.ndarray:
+        """[row, element] in the order of a unit."""
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        count = 4 * self.format.bits // self.element.itemsize
+        return self.interleaved(np.arange(self.rows * count).reshape(self.rows, count)).ravel()
 
     @cached_property
     def share(self) -> int:
@@ -76,38 +96,60 @@ class Layout(ABC):
         """Of one block."""
         return max(place.stop for place in self.places.values())
 
+    def _strip_bytes(self, k: int) -> int:
+        codes = k // UNIT * self.streams * self.share
+        return codes + k // self.format.block * self.factor_bytes
+
+    def _shared_bytes(self, k: int) -> int:
+        return _LINE * self.format.global_scale + 4 * k * self.format.permuted
+
     def nbytes(self, n: int, k: int) -> int:
-        strip = k // UNIT * self.streams * self.share + k // self.format.block * self.factor_bytes
-        return -(-n // self.rows) * strip
+        return -(-n // self.rows) * self._strip_bytes(k) + self._shared_bytes(k) if n else 0
+
+    def shared(self, matrix: Tensor, k: int) -> dict[str, Tensor]:
+        """Views of what `Canonical.shared` holds."""
+        views, start = {}, len(matrix) - self._shared_bytes(k)
+        if self.format.global_scale:
+            views["global_scale"] = matrix[start : start + 4].view(torch.float32)
+        if self.format.permuted:
+            views["order"] = matrix[-4 * k :].view(torch.int32)
+        return views
 
     def _views(self, matrix: Tensor, k: int, band: slice) -> tuple[Tensor, Tensor]:
-        """The band's codes [strip, unit, stream, byte] and factors [strip, block, byte]."""
-        strips, units = len(matrix) // self.nbytes(1, k), k // UNIT
-        codes, factors = matrix.tensor_split([self.streams * strips * units * self.share])
+        """The band's codes [strip, unit, stream, element] and factors [strip, block, byte]."""
+        end, units = len(matrix) - self._shared_bytes(k), k // UNIT
+        strips = end // self._strip_bytes(k)
+        middle = self.streams * strips * units * self.share
+        codes = matrix[:middle].view(self.element).view(self.streams, strips, units, -1)
         which = slice(band.start // self.rows, -(-band.stop // self.rows))
-        return (
-            codes.view(self.streams, strips, units, -1).permute(1, 2, 0, 3)[which],
-            factors.view(strips, -1, self.factor_bytes)[which],
-        )
+        factors = matrix[middle:end].view(strips, -1, self.factor_bytes)
+        return codes.permute(1, 2, 0, 3)[which], factors[which]
+
+    def _factor(self, factors: Tensor, factor: Factor) -> Tensor:
+        """[strip, block, position, row]"""
+        values = factors[..., self.places[factor.name]].view(factor.encoding.dtype)
+        return values.unflatten(2, (self.format.block // factor.span, -1))
 
     def pack(self, canonical: Canonical, matrix: Tensor, band: slice) -> None:
         """Write a band of rows that starts a strip. Rows that pad the last strip are zero."""
-        codes, factors = self._views(matrix, canonical.codes.shape[1], band)
+        k = canonical.codes.shape[1]
+        codes, factors = self._views(matrix, k, band)
         strips, blocks, _ = factors.shape
 
-        def in_strips(values: Tensor) -> Tensor:
-            if missing := strips * self.rows - len(values):
-                values = torch.nn.functional.pad(values, (0, 0, 0, missing))
-            return values.contiguous().view(strips, self.rows, blocks, -1)
+        def padded(values: Tensor) -> Tensor:
+            missing = strips * self.rows - len(values)
+            return torch.nn.functional.pad(values, (0, 0, 0, missing)) if missing else values
 
         for factor in self.format.factors:
-            values = in_strips(canonical.factors[factor.name])
+            values = padded(canonical.factors[factor.name]).reshape(strips, self.rows, blocks, -1)
             if factor.encoding is Encoding.U4:
-                values = values[..., 0::2] | values[..., 1::2] << 4
-            packed = values.permute(0, 2, 3, 1).flatten().view(torch.uint8)
-            factors[..., self.places[factor.name]] = packed.view(strips, blocks, -1)
-        packed = self.pack_codes(in_strips(canonical.codes).view(strips, self.rows, -1, UNIT))
-        codes.copy_(packed.flatten().view(torch.uint8).view(codes.shape))
+                values = values[:, : self.rows // 2].add(values[:, self.rows // 2 :], alpha=16)
+            copy(self._factor(factors, factor), values.permute(0, 2, 3, 1))
+        (packed,) = _unpacker(type(self), self.format.bits).inverse(padded(canonical.codes))
+        elements = packed.view(self.element).view(strips, self.rows, k // UNIT, -1)
+        copy(codes, elements.transpose(1, 2), self._order)
+        for name, view in self.shared(matrix, k).items():
+            view.copy_(canonical.shared[name])
 
     def unpack(self, matrix: Tensor, k: int, band: slice) -> Canonical:
         """The inverse of `pack`."""
@@ -115,11 +157,15 @@ class Layout(ABC):
         strips, blocks, _ = factors.shape
         numbers = {}
         for factor in self.format.factors:
-            values = factors[..., self.places[factor.name]].flatten().view(factor.encoding.dtype)
-            values = values.view(strips, blocks, -1, self.rows).permute(0, 3, 1, 2)
+            stored = self._factor(factors, factor)
+            values = stored.new_empty(strips, stored.shape[3], blocks, stored.shape[2])
+            copy(values.permute(0, 2, 3, 1), stored)
             if factor.encoding is Encoding.U4:
-                values = torch.stack([values & 15, values >> 4], dim=-1)
-            numbers[factor.name] = values.reshape(strips * self.rows, -1)
-        codes = self.unpack_codes(packed.flatten().view(strips, k // UNIT, -1))
-        codes = codes.flatten().view(torch.uint8).view(-1, k)
-        return Canonical(self.format, codes, numbers).rows(slice(band.stop - band.start))
+                values = torch.cat([values & 15, values >> 4], dim=1)
+            numbers[factor.name] = values.view(strips * self.rows, -1)
+        elements = packed.new_empty(strips, self.rows, k // UNIT, len(self._order) // self.rows)
+        copy(elements.transpose(1, 2), packed, self._order.argsort())
+        (codes,) = _unpacker(type(self), self.format.bits)(elements)
+        shared = {name: view.clone() for name, view in self.shared(matrix, k).items()}
+        whole_strips = Canonical(self.format, codes.view(-1, k), numbers, shared)
+        return whole_strips.rows(slice(band.stop - band.start))

@@ -12,10 +12,18 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from qkernels.plots.style import SERIES, look, paper_style, with_threads
+from qkernels.plots.selection import select
+from qkernels.plots.style import (
+    LIMIT,
+    legend_entry,
+    look,
+    ordered,
+    paper_style,
+    title,
+    with_threads,
+)
 
 _COLUMNS = 6
-_LIMIT = {"color": "0.35", "linestyle": ":", "linewidth": 1, "marker": "_"}
 
 
 def latency_by_bits(
@@ -31,16 +39,16 @@ def latency_by_bits(
 ) -> Figure:
     """`width` is in inches. `labels` renames contenders, machines and shapes."""
     names = dict(labels or {})
-    data = _select(table, m, machine=machines, shape=shapes, contender=contenders)
-    series = sorted(set(data.series), key=lambda s: [*SERIES, s].index(s))
+    data = select(table, m, machine=machines, shape=shapes, contender=contenders)
+    series = ordered(data.series)
     columns = max(1, min(_COLUMNS, data.weight.nunique(), int(9 * width / font_size)))
     rows = list(_rows(data, columns, machines, shapes))
 
     with paper_style(font_size):
         line, letters = font_size / 72 * 1.3, int(width * 72 / font_size / 0.56)
         caption = textwrap.fill(_caption(data, m, names), letters)
-        handles = [_handle(names.get(s, look(s)[0]), s) for s in series]
-        handles.append(Line2D([], [], label="hardware limit", **_LIMIT))  # type: ignore[arg-type]
+        handles = [legend_entry(s, names) for s in series]
+        handles.append(Line2D([], [], label="hardware limit", **LIMIT))
         across = max(1, min(len(handles), letters // 24))
         text_lines = caption.count("\n") + 3 + 1.3 * math.ceil(len(handles) / across)
         panel = min(max(0.85 * width / columns, 13 * line), 17 * line)
@@ -52,7 +60,7 @@ def latency_by_bits(
         grid = figure.subplots(len(rows), columns, squeeze=False)
         for axes, (machine, threads, panels) in zip(grid, rows, strict=True):
             for ax, (shape, cases) in zip(axes, panels, strict=False):
-                ax.set_title(_title(names.get(shape, shape), max(8, letters // columns - 6)))
+                ax.set_title(title(names.get(shape, shape), letters // columns - 6))
                 _panel(ax, cases, series, font_size)
             for ax in axes[len(panels) :]:
                 ax.set_visible(False)
@@ -75,30 +83,6 @@ def _rows(
             page = weights[first : first + columns]
             if cases.weight.isin(page).any():
                 yield machine, int(threads), [(w[0], cases[cases.weight.isin([w])]) for w in page]
-
-
-def _title(shape: str, room: int) -> str:
-    """A tensor's name may break after any dot."""
-    return textwrap.fill(shape.replace(".", ". "), room).replace(". ", ".")
-
-
-def _select(table: pd.DataFrame, m: int, **choices: Sequence[str] | None) -> pd.DataFrame:
-    """The timed cases to draw, with only the faster of ggml's two layouts."""
-    data = table[(table.m == m) & (table.status == "timed")]
-    data = data.assign(series=data.contender.replace("ggml-repack", "ggml"))
-    for column, chosen in choices.items():
-        if chosen is not None:
-            data = data[
-                data[column].isin(chosen) | (column == "contender") & data.series.isin(chosen)
-            ]
-    data = data.assign(weight=list(zip(data["shape"], data.origin, strict=True)))
-    case = ["machine", "weight", "threads", "series", "format", "dtype"]
-    return data.sort_values("ms").drop_duplicates(case).sort_index()
-
-
-def _handle(label: str, series: str) -> Line2D:
-    _, colour, marker = look(series)
-    return Line2D([], [], color=colour, marker=marker, markersize=5, label=label)
 
 
 def _panel(ax: Axes, data: pd.DataFrame, series: list[str], font_size: float) -> None:
@@ -125,7 +109,7 @@ def _panel(ax: Axes, data: pd.DataFrame, series: list[str], font_size: float) ->
         ax.vlines(points.x, points.ms_low, points.ms_high, color=colour, linewidth=1)
     rounding = data[data.activations == "int8"]
     limit = (rounding if len(rounding) else data).groupby("x").limit_ms.min()
-    ax.plot(limit.index, limit, **_LIMIT)  # type: ignore[arg-type]
+    ax.plot(limit.index, limit, **LIMIT)
     ax.set(xlabel="bits", ylabel="", xlim=(-0.4, len(widths) - 0.6))
     ax.set_ylim(0, 1.08 * data.ms_high.max() if len(data) else 1)
     ax.set_xticks(range(len(widths)), map(str, widths))

@@ -1,15 +1,18 @@
 """One look for every figure, and one colour for each contender."""
 
 import io
+import textwrap
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import matplotlib as mpl
 import seaborn as sns
 from IPython.display import Image
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from qkernels.results.store import write_atomically
 
@@ -20,17 +23,35 @@ SERIES = {  # label, colour, marker
     "lut": ("qkernels table lookup", _PALETTE[2], "^"),
     "dot-exact": ("qkernels exact", _PALETTE[9], "P"),
     "triton": ("qkernels Triton", _PALETTE[0], "o"),
+    "onnxruntime": ("ONNX Runtime", _PALETTE[1], "v"),
+    "onnxruntime-exact": ("ONNX Runtime exact", _PALETTE[7], "<"),
     "torch-int4": ("torch int4", _PALETTE[4], "X"),
     "dense-float32": ("dense float32", _PALETTE[5], "D"),
     "dense-float16": ("dense float16", _PALETTE[1], "D"),
     "dense-bfloat16": ("dense bfloat16", _PALETTE[6], "D"),
 }
+LIMIT: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1, "marker": "_"}
 _EMBEDDED_FONTS = {"pdf.fonttype": 42}  # TrueType: publishers refuse the default, Type 3
 
 
 def look(contender: str) -> tuple[str, str, str]:
     spare = _PALETTE[6 + zlib.crc32(contender.encode()) % 3]
     return SERIES.get(contender, (contender, spare, "v"))
+
+
+def ordered(series: Iterable[str]) -> list[str]:
+    return sorted(set(series), key=lambda name: ([*SERIES, name].index(name), name))
+
+
+def legend_entry(series: str, names: Mapping[str, str], linestyle: str = "-") -> Line2D:
+    label, colour, marker = look(series)
+    label = names.get(series, label)
+    return Line2D([], [], color=colour, marker=marker, markersize=5, label=label, ls=linestyle)
+
+
+def title(shape: str, room: int) -> str:
+    """A tensor's name may break after any dot."""
+    return textwrap.fill(shape.replace(".", ". "), max(room, 8)).replace(". ", ".")
 
 
 def with_threads(text: str, threads: int) -> str:

@@ -95,6 +95,25 @@ def cases(table: pd.DataFrame) -> pd.DataFrame:
     return shown.rename(columns=lambda name: name.replace("_", " "))
 
 
+def conversions(table: pd.DataFrame) -> pd.DataFrame:
+    """What each weight lost in each format, and how long it took to get there."""
+    columns = {
+        "bits_per_weight": ("bits", "{:.2f}"),
+        "error": ("error", "{:.2%}"),
+        "error_over_ggml": ("over ggml's", "{:.3f}"),
+        "quantize_ns": ("quantize, ns a weight", "{:.2f}"),
+        "ggml_quantize_ns": ("ggml, ns a weight", "{:.2f}"),
+        "import_mb_per_s": ("import, MB/s", "{:.0f}"),
+    }
+    rows = table.dropna(subset="error").drop_duplicates(["shape", "origin", "format"])
+    rows = rows.sort_values(["shape", "error"])
+    numbers = {
+        name: rows[column].map(pattern.format, na_action="ignore")
+        for column, (name, pattern) in columns.items()
+    }
+    return rows[["shape", "format"]].assign(**numbers).fillna("")
+
+
 def not_timed(table: pd.DataFrame) -> pd.DataFrame:
     """What was skipped, wrong or failed, and why."""
     left = table[table.status != "timed"].groupby(["status", "reason"])[

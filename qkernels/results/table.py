@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import pandas as pd
 
+from qkernels.bench.conversion import Conversion
 from qkernels.bench.race import Case
 from qkernels.bench.supervisor import Measurement
 from qkernels.results.statistics import median_interval, speedup
@@ -23,6 +24,7 @@ _CASE = ["machine", "shape", "origin", "cache", "m", "threads", "contender", "fo
 _NUMBERS = [
     *("ms", "ms_low", "ms_high", "eager_ms", "gb_per_s", "read_share", "arithmetic_share"),
     *("limit_ms", "speedup", "low", "high"),
+    *(field.name for field in fields(Conversion) if field.name != "format"),
 ]
 _DERIVED = [*_NUMBERS, "bound", "rival", "rival_format", "verdict"]
 
@@ -70,9 +72,11 @@ def _rows(machine: str, record: Record) -> Iterator[dict[str, Any]]:
         "created": record.created,
         "source": record.source,
     }
+    conversions = {conversion.format: asdict(conversion) for conversion in done.conversions}
     for race in done.races:
         for case in race:
             row = shared | asdict(case) | dict.fromkeys(_DERIVED) | {"rounds": len(case.samples)}
+            row |= conversions.get(case.format, {})
             if case.samples:
                 row |= _timing(case, done)
                 if case.ours and (rival := rival_of(case, race)):

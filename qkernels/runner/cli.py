@@ -16,7 +16,7 @@ from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.jobs import Job, plan
 from qkernels.runner.params import Params, ParamsError, project_root
 from qkernels.runner.report import render
-from qkernels.runner.study import COMMAND_LINE, Study, parse_yaml, study_names
+from qkernels.runner.study import COMMAND_LINE, Study, all_studies, parse_yaml, study_names
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -35,16 +35,21 @@ def _refusing() -> Iterator[None]:
         raise typer.Exit(2) from None
 
 
+def _warn(text: str) -> None:
+    typer.echo(f"warning: {text}", err=True)
+
+
 def _studies(study: str, profile: str, more: str, **given: str) -> list[Study]:
     root = project_root()
     if not study_names(root):
         raise ParamsError("params/", "no studies here; run this in a qkernels checkout", root)
     overrides: dict[str, Any] = parse_yaml(f"{{{more}}}", COMMAND_LINE)
     overrides |= {key: value for key, value in given.items() if value}
-    return [
-        Study.load(root, name, profile, overrides)
-        for name in [study] * bool(study) or study_names(root)
-    ]
+    return (
+        [Study.load(root, study, profile, overrides)]
+        if study
+        else all_studies(root, profile, overrides)
+    )
 
 
 def _run(job: Job) -> str | None:
@@ -70,7 +75,7 @@ def _lost_cases(job: Job) -> Iterator[str]:
         if ours:
             yield line
         else:
-            typer.echo(f"warning: {line}", err=True)
+            _warn(line)
 
 
 def _finish(places: dict[Path, Study], failures: list[str]) -> None:
@@ -88,7 +93,7 @@ def _finish(places: dict[Path, Study], failures: list[str]) -> None:
 def figures(
     study: StudyName = "",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N; several with commas.")] = "",
-    shapes: Annotated[str, typer.Option(help="NxK, or a GGUF or safetensors file.")] = "",
+    shapes: Annotated[str, typer.Option(help="NxK, or a model's file, folder or Hub id.")] = "",
     profile: Profile = "default",
     name: Name = "",
     more: Set = "",
@@ -98,9 +103,9 @@ def figures(
     """Measure what is not yet measured, then draw the figures and write the reports."""
     with _refusing():
         studies = _studies(study, profile, more, device=device, shapes=shapes, name=name)
-        jobs = [job for chosen in studies for job in plan(chosen)]
+        jobs = [job for chosen in studies for job in plan(chosen, _warn)]
     if advice := unseen_gpu():
-        typer.echo(f"warning: {advice}", err=True)
+        _warn(advice)
     to_run = [force or not job.records() for job in jobs]
     if dry_run:
         for job, runs in zip(jobs, to_run, strict=True):

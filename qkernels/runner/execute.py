@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,8 @@ def execute(notebook: NotebookNode, parameters: Mapping[str, Any], path: Path) -
 
     # On the main thread nbclient would take Ctrl-C for itself, and the run would go on.
     threading.Thread(target=run, daemon=True).start()
+    while not outcome.done():  # a Ctrl-C that reaches another thread does not end a wait
+        wait([outcome], timeout=0.1)
     try:
         return outcome.result()
     except papermill.PapermillExecutionError as error:

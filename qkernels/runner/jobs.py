@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,13 +58,16 @@ def _key(study: Study, params: Params, values: dict[str, Any], workload: Workloa
     """Changes with all that could change the measurement, and with nothing else."""
     code = [cell.source for cell in study.without("report").cells if cell.cell_type == "code"]
     chosen = {name: value for name, value in values.items() if name not in _NOT_MEASURED}
-    modified = workload.path and workload.path.stat().st_mtime_ns
+    modified = workload.path and (
+        workload.origin(),
+        workload.path.is_file() and workload.path.stat().st_mtime_ns,
+    )
     facts = [chosen, str(workload), modified, repr(params.machine), versions(), source_hash(), code]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     return f"{workload.n}x{workload.k}-{digest.hexdigest()[:12]}"
 
 
-def plan(study: Study) -> list[Job]:
+def plan(study: Study, warn: Callable[[str], None] = warnings.warn) -> list[Job]:
     """Every check that can refuse a run happens here, before any job starts."""
     with study.blaming():
         chosen: dict[str, Params] = {}
@@ -82,4 +87,6 @@ def plan(study: Study) -> list[Job]:
                 own = {"shapes": [str(workload)], "job": _key(study, params, values, workload)}
                 title = f"{study.name} {params.device} {workload.label}"
                 jobs.append(Job(study, title, place, values | own))
+            for reason in params.unreachable:
+                warn(f"{study.name} skips a model: {reason}")
     return jobs

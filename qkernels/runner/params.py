@@ -14,6 +14,7 @@ from qkernels.bench.registry import get_contender
 from qkernels.bench.supervisor import check_memory
 from qkernels.bench.workload import SHAPE, Workload, workloads
 from qkernels.formats import get_format
+from qkernels.readers import Unreachable
 from qkernels.results.store import RESULTS, read
 
 
@@ -85,7 +86,7 @@ Many = Annotated[
 ]
 Some = Annotated[Many[T], Field(min_length=1)]
 Positive = Annotated[int, Field(gt=0)]
-FormatName = Annotated[str, AfterValidator(lambda name: get_format(name).name)]
+FormatName = Annotated[str, AfterValidator(lambda name: get_format(name).key)]
 ContenderName = Annotated[str, AfterValidator(lambda name: get_contender(name.lower()).name)]
 Threads = Annotated[int | Literal["all"], BeforeValidator(_threads)]
 # In YAML, a key whose lines are all commented out is null.
@@ -179,21 +180,38 @@ class Params(_Strict):
             raise ParamsError("figure.machines", f"{name!r} is none of {', '.join(sorted(known))}")
 
     @cached_property
+    def _found(self) -> tuple[list[Workload], list[str]]:
+        found, unreachable = [], []
+        for spec in self.shapes:
+            try:
+                found += workloads(spec, project_root())
+            except Unreachable as error:
+                unreachable.append(str(error))
+        if not found:
+            raise ValueError(unreachable[0])
+        return list(dict.fromkeys(found)), list(dict.fromkeys(unreachable))
+
+    @property
+    def unreachable(self) -> list[str]:
+        """Why some models of the Hub are not among `workloads`."""
+        return self._found[1]
+
+    @cached_property
     def workloads(self) -> list[Workload]:
         """Each can be run: it fits in memory, and every format can hold a listed shape."""
         try:
-            found = dict.fromkeys(
-                w for spec in self.shapes for w in workloads(spec, project_root())
-            )
+            found = self._found[0]
             for workload in found:
                 check_memory(workload, self.device, max(self.m))
                 self._check_blocks(workload)
         except ValueError as error:
             raise ParamsError("shapes", error) from None
-        return list(found)
+        return found
 
     def _check_blocks(self, workload: Workload) -> None:
-        for key in () if workload.path else ("formats", "paper_formats", "exact_formats"):
+        """Without `formats` all are tried, and those that do not fit are skipped."""
+        keys = ("formats", "paper_formats", "exact_formats")
+        for key in keys if not workload.path and (self.formats or self.paper_formats) else ():
             for fmt in map(get_format, getattr(self, key)):
                 if workload.k % fmt.block:
                     raise ValueError(

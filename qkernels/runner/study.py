@@ -57,6 +57,7 @@ class Study:
     values: dict[str, Any]
     sources: dict[str, str]
     """Where each value was set."""
+    profiles: list[str]
 
     @classmethod
     def load(cls, root: Path, name: str, profile: str, overrides: Mapping[str, Any]) -> "Study":
@@ -87,7 +88,7 @@ class Study:
             for key, value in layers.get(source, overrides).items():
                 both = isinstance(value, dict) and isinstance(values[key], dict)
                 values[key], sources[key] = values[key] | value if both else value, source
-        return cls(name, notebook, values, sources)
+        return cls(name, notebook, values, sources, list(profiles))
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
@@ -107,3 +108,16 @@ class Study:
 
 def study_names(root: Path) -> list[str]:
     return sorted(path.stem for path in root.glob("params/*.yaml"))
+
+
+def all_studies(root: Path, profile: str, overrides: Mapping[str, Any]) -> list[Study]:
+    """Those that have the profile, each with the overrides that it knows. A typo is an error."""
+    plain = [Study.load(root, name, "default", {}) for name in study_names(root)]
+    chosen = [study for study in plain if profile in study.profiles] or plain
+    known = {key for study in chosen for key in study.values}
+    for key in overrides:
+        _check_known(key, known, "parameter", COMMAND_LINE)
+    return [
+        Study.load(root, s.name, profile, {k: v for k, v in overrides.items() if k in s.values})
+        for s in chosen
+    ]

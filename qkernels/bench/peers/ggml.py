@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Bound, Contender, Unsupported
+from qkernels.codegen.isa import supported
+from qkernels.codegen.threads import LAUNCHER
 from qkernels.formats import Format
-from qkernels.formats.ggml import BLOCKS
-from qkernels.kernels.cpu.isa import supported
-from qkernels.kernels.cpu.threads import LAUNCHER
+from qkernels.formats.ggml import BLOCKS, row_bytes, weights_in_block
 from qkernels.weight import QuantizedWeight
 
 _F32 = 0
@@ -66,6 +66,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "ggml_new_tensor_2d": (_T, c_void_p, c_int, c_int64, c_int64),
     "ggml_set_name": (_T, _T, c_char_p),
     "ggml_mul_mat": (_T, c_void_p, _T, _T),
+    "ggml_scale_inplace": (_T, c_void_p, _T, ctypes.c_float),
     "ggml_new_graph_custom": (c_void_p, c_void_p, c_size_t, c_bool),
     "ggml_build_forward_expand": (None, c_void_p, _T),
     "ggml_graph_plan": (_Plan, c_void_p, c_int, c_void_p),
@@ -98,23 +99,25 @@ def library() -> ctypes.CDLL:
     return lib
 
 
-def _type_id(fmt: Format) -> int:
-    if fmt.name not in BLOCKS:
-        raise Unsupported(f"ggml has no {fmt}")
-    return BLOCKS[fmt.name].type_id
+def _type_id(fmt: Format, k: int) -> int:
+    if fmt.key not in BLOCKS:
+        raise Unsupported("ggml has no such type")
+    if k % weights_in_block(fmt):
+        raise Unsupported(f"ggml's {fmt} needs K to be a multiple of {weights_in_block(fmt)}")
+    return BLOCKS[fmt.key].type_id
 
 
 def quantize_blocks(dense: Tensor, fmt: Format) -> Tensor:
     """ggml's own quantizer: [N, K] to uint8 [N, bytes per row]."""
-    type_id, dense, (n, k) = _type_id(fmt), dense.float().contiguous(), dense.shape
-    fmt.check_k(k)
-    blocks = torch.empty(n, k // fmt.block * BLOCKS[fmt.name].size, dtype=torch.uint8)
+    dense, (n, k) = dense.float().contiguous(), dense.shape
+    type_id = _type_id(fmt, k)
+    blocks = torch.empty(n, row_bytes(fmt, k), dtype=torch.uint8)
     library().ggml_quantize_chunk(type_id, dense.data_ptr(), blocks.data_ptr(), 0, n, k, None)
     return blocks
 
 
 class _Product:
-    """A one-node graph for each M and thread count, run over whichever copy of the blocks is given.
+    """A graph for each M and thread count, run over whichever copy of the blocks is given.
 
     As in llama.cpp, the plan, its scratch memory and the output are made once, outside the time.
     So the next call with the same M overwrites the result.
@@ -122,9 +125,10 @@ class _Product:
 
     def __init__(self, w: QuantizedWeight) -> None:
         self.lib, (self.n, self.k) = library(), w.shape
+        type_id, self.scale = _type_id(w.format, self.k), w.global_scale
         self.context = self.lib.ggml_init(_InitParams(2**20, None, True))
         weakref.finalize(self, self.lib.ggml_free, self.context)
-        self.weight = self.lib.ggml_new_tensor_2d(self.context, _type_id(w.format), self.k, self.n)
+        self.weight = self.lib.ggml_new_tensor_2d(self.context, type_id, self.k, self.n)
         self.fields = self.lib.ggml_set_name(self.weight, b"weight").contents
         if self.fields.name != b"weight":
             raise Unsupported("this version of ggml lays out its tensors in an unknown way")
@@ -147,12 +151,15 @@ class _Product:
     def _graph(self, shape: torch.Size, threads: int) -> tuple[Any, ...]:
         lib = self.lib
         x = lib.ggml_new_tensor_2d(self.context, _F32, self.k, shape[:-1].numel())
-        product = lib.ggml_mul_mat(self.context, self.weight, x)
+        product = inner = lib.ggml_mul_mat(self.context, self.weight, x)
+        if self.scale is not None and self.scale != 1:  # llama.cpp too has a second node for it
+            product = lib.ggml_scale_inplace(self.context, inner, self.scale.item())
         graph = lib.ggml_new_graph_custom(self.context, 8, False)
         lib.ggml_build_forward_expand(graph, product)
         plan = lib.ggml_graph_plan(graph, threads, None)
         work, y = torch.empty(plan.work_size, dtype=torch.uint8), torch.empty(*shape[:-1], self.n)
-        plan.work_data, product.contents.data = work.data_ptr(), y.data_ptr()
+        plan.work_data = work.data_ptr()
+        product.contents.data = inner.contents.data = y.data_ptr()
         return x.contents, graph, ctypes.pointer(plan), y, work
 
     def __call__(self, x: Tensor, blocks: Tensor) -> Tensor:
@@ -174,7 +181,7 @@ def _is_scalar(fmt: Format, features: list[str]) -> bool:
     Where an architecture lacks a kernel, ggml's portable one takes its name and loses "_generic".
     """
     name = fmt.name.replace("_k", "_K")
-    portable = [f"ggml_vec_dot_{name}_{other}_generic" for other in ("q8_0", "q8_K")]
+    portable = [f"ggml_vec_dot_{name}_{other}_generic" for other in ("q8_0", "q8_1", "q8_K")]
     below = "avx2" not in features and any(isa.name == "avx2" for isa in supported())
     return below or not features or not any(hasattr(library(), symbol) for symbol in portable)
 
@@ -183,7 +190,7 @@ def _prepare(w: QuantizedWeight, repack: bool) -> Bound:
     product, lib = _Product(w), library()
     features = [name for name in _FEATURES if getattr(lib, f"ggml_cpu_has_{name}")()]
     detail = f"ggml {lib.ggml_version().decode()}, {' '.join(features) or 'no vector extension'}"
-    blocks = product.load(w.to_ggml(), repack)
+    blocks = product.load(w.to_ggml(unscaled=True), repack)
     pool = ctypes.cast(getattr(lib, "GOMP_parallel", 0), c_void_p).value
     return Bound(product, (blocks,), detail, _is_scalar(w.format, features), pool != LAUNCHER)
 

@@ -25,17 +25,18 @@ def _dense(w: QuantizedWeight, dtype: torch.dtype) -> Bound:
 
 
 def _int4(w: QuantizedWeight) -> Bound:
-    """The same codes. The scales are rounded to bfloat16, the only type it has vector code for."""
+    """The same codes. Scales and offsets are rounded to bfloat16, its one vectorised type."""
     fmt, n = w.format, w.shape[0]
-    if fmt.table != range(-8, 8) or len(fmt.factors) > 1:
-        raise Unsupported(f"torch's int4 kernel cannot hold {fmt}")
+    even = isinstance(fmt.table, range) and fmt.bits == 4
+    if not even or len(fmt.scale) > 1 or fmt.group < 32 or fmt.permuted:
+        raise Unsupported("torch's int4 kernel holds evenly spaced 4-bit values with one scale")
     if n % 16:
         raise Unsupported("torch's int4 kernel needs N to be a multiple of 16")
     parts = [w.rows(*band) for band in bands(w.shape)]
     codes = torch.cat([part.codes for part in parts]).int()
-    scales = torch.cat([part.factors["scale"] for part in parts]).T.bfloat16()
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
-    scales_and_zeros = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
+    pairs = torch.cat([torch.stack(part.line(8), dim=-1) for part in parts])
+    scales_and_zeros = pairs.transpose(0, 1).bfloat16().contiguous()
 
     def call(x: Tensor, packed: Tensor, scales_and_zeros: Tensor) -> Tensor:
         return torch._weight_int4pack_mm_for_cpu(x, packed, fmt.group, scales_and_zeros)

@@ -1,21 +1,22 @@
 """CPU kernels: vector code, generated from a format's row for this CPU's instruction set."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from qkernels.codegen.isa import Isa
+from qkernels.codegen.jit import compile_function
+from qkernels.codegen.threads import LAUNCHER, available_threads
+from qkernels.kernels.cpu.digits import unit_of
 from qkernels.kernels.cpu.dot import Dot
-from qkernels.kernels.cpu.isa import Isa
-from qkernels.kernels.cpu.jit import compile_function
+from qkernels.kernels.cpu.floats import Floats
 from qkernels.kernels.cpu.lut import Lut
 from qkernels.kernels.cpu.program import BATCH, generate
-from qkernels.kernels.cpu.scheme import CHUNK
-from qkernels.kernels.cpu.threads import LAUNCHER, available_threads
+from qkernels.kernels.cpu.scheme import CHUNK, Scheme
 from qkernels.kernels.layout import Layout, Run, allocate
 
-SCHEMES = {"dot": Dot, "lut": Lut}
 # Bits of a typical activation that exact mode keeps: some beyond those that the bound needs.
 _PRECISION = {torch.float32: 14, torch.float16: 13, torch.bfloat16: 10}
 # Below this many multiply-adds, a second thread costs more than it brings.
@@ -26,9 +27,17 @@ _RECORD_BYTES = 2**22
 _HUGE_OUTPUTS = 2**23
 
 
+def scheme_for(layout: Layout, isa: Isa) -> Scheme:
+    table = layout.format.table
+    if layout.kernel == "lut":
+        return Lut(layout, isa)
+    return (Dot if isinstance(table, range) or unit_of(table) else Floats)(layout, isa)
+
+
 def launcher(layout: Layout, isa: Isa) -> Run:
-    scheme = SCHEMES[layout.kernel](layout, isa)
-    variant = (layout.kernel, layout.rows, astuple(layout.format))
+    scheme = scheme_for(layout, isa)
+    anonymous = replace(layout.format, name="", quantizer="", permuted=False)  # twins share code
+    variant = (layout.kernel, layout.rows, astuple(anonymous))
     main = compile_function(partial(generate, scheme), variant, isa, parameters=9)
     cached_activations = _RECORD_BYTES * CHUNK // scheme.record.size
 

@@ -7,8 +7,7 @@ planes; a token with outliers gets as many more as its quiet activations need.
 
 import math
 
-from qkernels.kernels.cpu.scheme import CHUNK, FLOATS, Scheme
-from qkernels.kernels.cpu.vector import (
+from qkernels.codegen.vector import (
     F32,
     I32,
     I64,
@@ -20,7 +19,8 @@ from qkernels.kernels.cpu.vector import (
     vector,
     when,
 )
-from qkernels.kernels.layout import UNIT
+from qkernels.formats.row import UNIT
+from qkernels.kernels.cpu.scheme import CHUNK, FLOATS, Scheme
 
 MAX_PLANES = 12
 _INFINITY = 0x7F800000
@@ -48,15 +48,17 @@ def survey(scheme: Scheme, x: Value, k: Value, precision: Value, token: Token) -
     for at in loop(0, k, UNIT):
         peaks.value = peaks.value.max((x + at * 4).load(magnitudes) & 0x7FFFFFFF)
     peak = peaks.value.fold(Value.max)
-    # A power of two brings the peak to 2^40, so that no sum overflows and no step underflows.
-    shift = (constant(I32, 127 + 40) - (peak >> 23)).min(126)
+    # A power of two brings the peak to between 2^-24 and 2^40, so that no sum overflows and no
+    # step underflows. It moves no further, which leaves the rest of the range to the scales.
+    shift = (peak >> 23).clamp(127 - 24, 127 + 40) - (peak >> 23)
     gain = _power_of_two(shift)
     token.gain.store(gain)
     token.inverse_gain.store((peak < _INFINITY).where(_power_of_two(shift * -1), math.nan))
 
     planes = Variable(constant(I64, 1))
-    with when((precision > 0) & (peak > 0)):
-        planes.value = _planes_needed(scheme, x, k, gain, precision)
+    if scheme.levels:
+        with when((precision > 0) & (peak > 0)):
+            planes.value = _planes_needed(scheme, x, k, gain, precision)
     token.planes.store((peak < _INFINITY).where(planes.value, 0))
 
 

@@ -2,7 +2,7 @@
 
 A 32-bit lane holds four consecutive codes of one row, and meets four broadcast activations, so no
 horizontal sum is left. Codes stay unsigned; the zero point enters once a span, as an integer, so a
-zero weight adds exactly nothing however large its activation.
+zero weight adds exactly nothing however large its activation. An uneven table is a byte shuffle.
 """
 
 import operator
@@ -12,13 +12,15 @@ from functools import cache, reduce
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from qkernels.kernels.cpu.isa import Isa
+from qkernels.codegen.isa import Isa
+from qkernels.codegen.vector import F32, I8, I32, Value, Variable, constant, loop, vector
+from qkernels.formats.row import UNIT
+from qkernels.kernels.cpu.digits import digits_of
 from qkernels.kernels.cpu.scheme import FLOATS, Codes, Scheme, round_off, step_for
-from qkernels.kernels.cpu.vector import F32, I8, I32, Value, Variable, constant, loop, vector
-from qkernels.kernels.layout import UNIT, Layout
+from qkernels.kernels.layout import Layout
 
 STEPS = UNIT // 4
 
@@ -55,30 +57,34 @@ def pieces(bits: int) -> list[list[Piece]]:
     return steps
 
 
-def _moved(words: Tensor, left: int) -> Tensor:
-    return words << left if left > 0 else words >> -left if left else words
+def unpacked(words: Value, k: int, bits: int, isa: Isa) -> Value:
+    """A byte for each code of the step at `k`, from the words of a vector of rows."""
+
+    def part(piece: Piece) -> Value:
+        word = (words + 4 * piece.word * isa.lanes).load(vector(I32, isa.lanes))
+        left = piece.low - piece.at
+        return (word << left if left > 0 else word >> -left) & piece.mask
+
+    return reduce(operator.or_, map(part, pieces(bits)[k // 4]))
 
 
 class DotLayout(Layout):
     """A unit is int32 [quarter of the rows][word][row]: each vector of rows has its own stream."""
 
     kernel = "dot"
+    element = torch.int32
 
-    def pack_codes(self, codes: Tensor) -> Tensor:
-        steps = codes.view(torch.int32).permute(3, 0, 2, 1).contiguous()
-        words = steps.new_zeros(self.format.bits, *steps.shape[1:])
-        for step, parts in zip(steps, pieces(self.format.bits), strict=True):
+    @staticmethod
+    def bit_places(bits: int) -> np.ndarray:
+        places = np.empty((STEPS, 4, bits), int)
+        for step, parts in zip(places, pieces(bits), strict=True):
             for p in parts:
-                words[p.word] |= _moved(step & p.mask, p.at - p.low)
-        return words.unflatten(3, (4, -1)).permute(1, 2, 3, 0, 4)
+                starts = 32 * p.word + p.at + np.arange(0, 32, 8)[:, None]
+                step[:, p.low : p.low + p.width] = starts + np.arange(p.width)
+        return places.reshape(UNIT, bits)
 
-    def unpack_codes(self, packed: Tensor) -> Tensor:
-        words = packed.view(torch.int32).unflatten(2, (4, self.format.bits, -1)).unbind(3)
-        steps = [
-            reduce(Tensor.bitwise_or_, (_moved(words[p.word], p.low - p.at) & p.mask for p in ps))
-            for ps in pieces(self.format.bits)
-        ]
-        return torch.stack(steps).flatten(3).permute(1, 3, 2, 0)
+    def interleaved(self, elements: np.ndarray) -> np.ndarray:
+        return elements.reshape(4, -1, self.format.bits).transpose(0, 2, 1)
 
 
 class Dot(Scheme):
@@ -90,14 +96,13 @@ class Dot(Scheme):
         super().__init__(layout, isa)
         self.group = self.format.activation_group
         self.record = self.new_record(quads=(I32, 4))
-        # Two products of 8-bit codes overflow 16 bits, so such codes go as two nibbles.
-        self.digit_bits = self.format.bits if isa.fused or self.format.bits < 8 else 4
-        self.operands = self.format.bits // self.digit_bits
+        self.digits = digits_of(self.format, isa.fused)
+        self.start = self.digits.start - self.middle
+        self.operands = self.digits.count
 
     def vectors(self, tokens: int) -> int:
-        fit = (16 if self.isa.lanes == 16 else 8) // (
-            tokens * self.operands
-        )  # half of the registers hold sums
+        for_sums = 16 if self.isa.lanes == 16 else 8  # half of the registers
+        fit = for_sums // (tokens * self.operands)
         return 4 if fit >= 4 else 2 if fit >= 2 else 1
 
     def prepare(self, values: Value, record: Value, k: Value, exact: Value) -> None:
@@ -105,7 +110,7 @@ class Dot(Scheme):
         for at in loop(0, self.group, UNIT):
             peaks.value = peaks.value.max(abs((values + at * 4).load(FLOATS)))
         step = step_for(peaks.value.fold(Value.max), self.levels)
-        self.record.address(record, "step", k).store(step)
+        self.record.address(record, "step", k).store(step * (self.digits.unit * self.format.gain))
 
         size = max(self.span, UNIT)
         for at in loop(0, self.group, size):
@@ -115,28 +120,25 @@ class Dot(Scheme):
             for ahead in range(0, size, self.span):
                 lanes = range(ahead, min(ahead + self.span, UNIT))
                 total = reduce(operator.add, units).pick(lanes).fold()
-                bias = total * self.format.table.start
+                bias = total * self.start
                 self.record.address(record, "bias", k + at, ahead).store(bias)
-                if self.format.offset:
+                if "sum" in self.record:
                     self.record.address(record, "sum", k + at, ahead).store(total.to(F32))
 
     def decode(self, unit: Sequence[Value], k: int, rows: int) -> Sequence[Value]:
-        def part(piece: Piece) -> Value:
-            at = unit[rows] + 4 * piece.word * self.isa.lanes
-            word = at.load(vector(I32, self.isa.lanes))
-            left = piece.low - piece.at
-            return (word << left if left > 0 else word >> -left) & piece.mask
-
-        codes = reduce(operator.or_, map(part, pieces(self.format.bits)[k // 4]))
+        codes = unpacked(unit[rows], k, self.format.bits, self.isa)
+        if self.digits.tables:
+            tables = (constant(vector(I8, 16), table) for table in self.digits.tables)
+            return [self.isa.lookup(table, codes).view(I32) for table in tables]
         return [codes] if self.operands == 1 else [codes & 0x0F0F0F0F, codes >> 4 & 0x0F0F0F0F]
 
     def sums(
         self, codes: Codes, vectors: int, records: Sequence[Value], k: Value, ahead: int
     ) -> list[list[Value]]:
-        isa, gain = self.isa, self.format.table.step
+        isa, digits = self.isa, self.digits
         ints = vector(I32, isa.lanes)
         # Steps that 16-bit sums can take: each adds two products of a digit and an int8.
-        run = self.span if isa.fused else 4 * (32767 // (2 * 127 * (2**self.digit_bits - 1)))
+        run = self.span if isa.fused else 4 * (32767 // (2 * 127 * (2**digits.width - 1)))
         totals: dict[tuple[int, int], list[Value]] = defaultdict(list)
         for first in range(0, self.span, run):
             partial: dict[tuple[int, int, int], Value] = {}
@@ -152,9 +154,9 @@ class Dot(Scheme):
                         total = total if so_far is None else so_far + total
                     partial[cell] = isa.pin(total)
             for (t, v, d), value in partial.items():
-                times = gain << d * self.digit_bits
+                times = digits.step << d * digits.width
                 totals[t, v].append(value * times if isa.fused else isa.widen(value, times))
-        if self.format.table.start:
+        if self.start:
             for (t, _), parts in totals.items():
                 parts.append(constant(ints, self.record.load(records[t], "bias", k, ahead)))
         tokens = range(len(records))

@@ -13,12 +13,11 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from qkernels.kernels.cpu.isa import Isa
-from qkernels.kernels.cpu.scheme import FLOATS, Codes, Scheme, round_off, step_for
-from qkernels.kernels.cpu.vector import (
+from qkernels.codegen.isa import Isa
+from qkernels.codegen.vector import (
     F32,
     I8,
     I16,
@@ -31,11 +30,12 @@ from qkernels.kernels.cpu.vector import (
     vector,
     when,
 )
-from qkernels.kernels.layout import UNIT, Layout
+from qkernels.formats.row import UNIT
+from qkernels.kernels.cpu.scheme import FLOATS, Codes, Scheme, round_off, step_for
+from qkernels.kernels.layout import Layout
 
 MAX_BITS = 4
 QUADS = UNIT // 4
-_LOW_BITS = 0x0101010101010101
 
 
 class LutLayout(Layout):
@@ -48,30 +48,19 @@ class LutLayout(Layout):
     """
 
     kernel = "lut"
+    element = torch.uint8
 
-    def _order(self, device: torch.device) -> Tensor:
-        """For each byte of the vectors, its index in [plane][row]."""
+    @staticmethod
+    def bit_places(bits: int) -> np.ndarray:
+        eight, within = np.divmod(np.arange(UNIT)[:, None], 8)
+        return 8 * (eight * bits + np.arange(bits)) + within
+
+    def interleaved(self, elements: np.ndarray) -> np.ndarray:
         bits = self.format.bits
-        index = torch.arange(bits * self.rows, device=device).view(bits, 2, 2, -1)
-        pairs = [index[p : p + 2].permute(1, 3, 2, 0) for p in range(0, bits - 1, 2)]
-        odd = [index[-1].permute(2, 1, 0)] * (bits % 2)
-        return torch.cat([part.flatten() for part in pairs + odd])
-
-    def pack_codes(self, codes: Tensor) -> Tensor:
-        eights = codes.view(torch.int64).permute(0, 2, 3, 1).contiguous()
-        planes = [  # the product gathers the low bit of each byte in the top byte
-            ((eights >> p & _LOW_BITS).mul_(0x0102040810204080) >> 56).byte()
-            for p in range(self.format.bits)
-        ]
-        return torch.cat(planes, dim=-1).index_select(-1, self._order(codes.device))
-
-    def unpack_codes(self, packed: Tensor) -> Tensor:
-        order = self._order(packed.device).argsort()
-        planes = packed.unflatten(2, (4, -1)).index_select(-1, order).split(self.rows, dim=-1)
-        byte = torch.arange(256, device=packed.device)
-        spread = reduce(Tensor.add, ((byte >> bit & 1) << 8 * bit for bit in range(8)))
-        eights = reduce(Tensor.add_, ((spread << p)[plane.int()] for p, plane in enumerate(planes)))
-        return eights.permute(0, 3, 1, 2)
+        planes = elements.T.reshape(4, bits, 2, 2, -1)
+        pairs = [planes[:, p : p + 2].transpose(0, 2, 4, 3, 1) for p in range(0, bits - 1, 2)]
+        odd = [planes[:, -1].transpose(0, 3, 2, 1)] * (bits % 2)
+        return np.hstack([part.reshape(4, -1) for part in pairs + odd])
 
 
 class Lut(Scheme):
@@ -123,16 +112,16 @@ class Lut(Scheme):
 
         # table[code] = gain * (the planes' signed sum + centre). The centre and the offset go
         # through the tables' own rounded totals, so that a quad of zero weights gives exactly 0.
-        table_of_codes, planes = self.format.table, 2**self.format.bits - 1
-        gain = table_of_codes.step / 2
-        centre = planes + int(table_of_codes.start / gain)
+        (first, second), planes = self.format.table[:2], 2**self.format.bits - 1
+        gain = (second - first) / 2
+        centre = planes + int((first - self.middle) / gain)
         self.record.address(record, "step", k).store(step.value * gain)
         totals = whole.load(vector(I32, QUADS)) * times
         biases = totals * centre - times * (128 * planes)
         for ahead in range(0, UNIT, self.span):
             quads = range(ahead // 4, (ahead + self.span) // 4)
             self.record.address(record, "bias", k, ahead).store(biases.pick(quads).fold())
-            if self.format.offset:
+            if "sum" in self.record:
                 total = totals.pick(quads).fold().to(F32) / gain
                 self.record.address(record, "sum", k, ahead).store(total)
 

@@ -5,10 +5,10 @@ from functools import cache
 
 from llvmlite import ir
 
-from qkernels.kernels.cpu.isa import Isa
-from qkernels.kernels.cpu.jit import compile_function
-from qkernels.kernels.cpu.threads import parallel
-from qkernels.kernels.cpu.vector import (
+from qkernels.codegen.isa import Isa
+from qkernels.codegen.jit import compile_function
+from qkernels.codegen.threads import parallel
+from qkernels.codegen.vector import (
     F32,
     I16,
     I32,

@@ -2,11 +2,8 @@
 
 from llvmlite import ir
 
-from qkernels.kernels.cpu.activations import Token, prepare, survey
-from qkernels.kernels.cpu.scheme import CHUNK, Scheme
-from qkernels.kernels.cpu.threads import parallel
-from qkernels.kernels.cpu.tiles import Packed, Panel, tile
-from qkernels.kernels.cpu.vector import (
+from qkernels.codegen.threads import parallel
+from qkernels.codegen.vector import (
     F32,
     I64,
     POINTER,
@@ -23,6 +20,9 @@ from qkernels.kernels.cpu.vector import (
     vector,
     when,
 )
+from qkernels.kernels.cpu.activations import Token, prepare, survey
+from qkernels.kernels.cpu.scheme import CHUNK, Scheme
+from qkernels.kernels.cpu.tiles import Packed, Panel, tile
 
 BATCH = 256
 """The most tokens in one call. It bounds the workspace."""
@@ -80,6 +80,7 @@ def _strip(scheme: Scheme, strip: Value, worker: Value, *shared: Value) -> None:
     """K is never split between workers, so the bits do not depend on how many there are."""
     w, y, m, n, all_sums, k, tokens, records, planes = shared
     layout = scheme.layout
+    strips = (n + layout.rows - 1) // layout.rows
     row_of_sums = vector(F32, layout.rows)
     size = 4 * layout.rows
     sums = all_sums + worker * planes * size
@@ -89,7 +90,7 @@ def _strip(scheme: Scheme, strip: Value, worker: Value, *shared: Value) -> None:
     in_tiles = planes // scheme.tokens * scheme.tokens
     for start in loop(0, k, CHUNK):
         length = (k - start).min(CHUNK)
-        packed = Packed.of(scheme, w, (n + layout.rows - 1) // layout.rows, k, strip * k + start)
+        packed = Packed.of(scheme, w, strips, k, strip * k + start)
         first = records + start // CHUNK * planes * scheme.record.size
         with when(in_tiles > 0):
             panel = Panel(packed, length)
@@ -106,6 +107,8 @@ def _strip(scheme: Scheme, strip: Value, worker: Value, *shared: Value) -> None:
         plane = token.first_plane.load(I64)
         for p in loop(plane, plane + token.planes.load(I64)):
             total.value += (sums + p * size).load(row_of_sums)
+        if scheme.format.global_scale:
+            total.value *= Packed.global_scale(scheme, w, strips, k)
         result = total.value * token.inverse_gain.load(F32)
         out = y + (t * n + strip * layout.rows) * 4
         with when(columns.equals(layout.rows)):

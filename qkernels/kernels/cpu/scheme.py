@@ -1,12 +1,13 @@
-"""What the dot-product and table-lookup kernels each supply to the shared loops."""
+"""What each CPU kernel supplies to the shared loops."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from qkernels.kernels.cpu.isa import Isa
-from qkernels.kernels.cpu.vector import F32, I32, Type, Value, constant, size_of, vector
-from qkernels.kernels.layout import UNIT, Layout
+from qkernels.codegen.isa import Isa
+from qkernels.codegen.vector import F32, I32, Type, Value, constant, size_of, vector
+from qkernels.formats.row import UNIT
+from qkernels.kernels.layout import Layout
 
 CHUNK = 256
 """Weights along K that are worked through at once. Every format's block divides it."""
@@ -26,6 +27,9 @@ class Record:
             self._arrays[name] = (self.size, kind, span)
             self.size += CHUNK // span * size_of(kind)
         self.size += -self.size % 32
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
 
     def address(self, record: Value, name: str, k: Value, ahead: int = 0) -> Value:
         start, kind, span = self._arrays[name]
@@ -53,14 +57,14 @@ def round_off(values: Value, step: Value) -> Value:
 
 
 class Scheme(ABC):
-    """A way to get the integer sums of `table[code] * activation` over a span of K."""
+    """A way to get the sums of `table[code] * activation` over a span of K."""
 
     group: int
     """Activations that share a step."""
     levels: int
-    """The largest magnitude of a rounded activation in exact mode."""
+    """The largest magnitude of a rounded activation in exact mode, or 0 if none is rounded."""
     record: Record
-    """Holds at least "step", "bias" and, for a format with offsets, "sum"."""
+    """Holds at least "step", "bias" and, for a format with offsets or zero points, "sum"."""
     parts: int
     """How many calls of `decode` cover a strip's rows, for a step of four weights."""
     operands: int
@@ -70,6 +74,8 @@ class Scheme(ABC):
 
     def __init__(self, layout: Layout, isa: Isa) -> None:
         self.layout, self.format, self.isa = layout, layout.format, isa
+        # A scale in two levels is never multiplied out, so nothing can move to its offset.
+        self.middle = self.format.middle if len(self.format.scale) == 1 else 0
 
     @cached_property
     def span(self) -> int:
@@ -77,7 +83,7 @@ class Scheme(ABC):
         return min(self.format.group, self.group, 64)
 
     def new_record(self, **arrays: tuple[Type, int]) -> Record:
-        sums = {"sum": (F32, self.span)} if self.format.offset else {}
+        sums = {"sum": (F32, self.span)} if self.format.offset or self.format.zero else {}
         return Record(**arrays, step=(F32, self.group), bias=(I32, self.span), **sums)
 
     @abstractmethod
@@ -96,4 +102,4 @@ class Scheme(ABC):
     def sums(
         self, codes: Codes, vectors: int, records: Sequence[Value], k: Value, ahead: int
     ) -> list[list[Value]]:
-        """int32 [token][vector of rows], for the span at `k + ahead` of the chunk."""
+        """[token][vector of rows], for the span at `k + ahead` of the chunk. Mostly int32."""

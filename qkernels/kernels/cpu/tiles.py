@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import product
 
-from qkernels.formats import Encoding, Factor
-from qkernels.kernels.cpu.scheme import CHUNK, Scheme
-from qkernels.kernels.cpu.vector import (
+from qkernels.codegen.isa import Isa
+from qkernels.codegen.vector import (
     F32,
     I8,
     I16,
@@ -20,7 +19,10 @@ from qkernels.kernels.cpu.vector import (
     stack,
     vector,
 )
-from qkernels.kernels.layout import UNIT
+from qkernels.formats import Encoding, Factor
+from qkernels.formats.row import UNIT
+from qkernels.kernels.cpu.floats import from_e4m3
+from qkernels.kernels.cpu.scheme import CHUNK, Scheme
 
 
 @dataclass
@@ -44,6 +46,11 @@ class Packed:
         factors = w + stream * layout.streams + start // scheme.format.block * layout.factor_bytes
         return cls(scheme, [first + stream * s for s in range(layout.streams)], factors)
 
+    @classmethod
+    def global_scale(cls, scheme: Scheme, w: Value, strips: Value, k: Value) -> Value:
+        """It follows the factors of the last strip."""
+        return cls.of(scheme, w, strips, k, strips * k).factors.load(F32)
+
     def _unit(self, block: Value, k: Value, ahead: int) -> list[Value]:
         share = self.scheme.layout.share
         return [s + (block + k) // UNIT * share + ahead // UNIT * share for s in self.streams]
@@ -55,21 +62,28 @@ class Packed:
         return self.scheme.decode(self._unit(block, k, ahead), ahead % UNIT, rows)
 
     def factor(self, factor: Factor, block: Value, k: Value, ahead: int, rows: int) -> Value:
-        layout, isa, bits = self.scheme.layout, self.scheme.isa, factor.encoding.bits
-        size = max(1, bits // 8)
-        span = factor.span * size * 8 // bits  # of one stored element
-        at = self._factors(block) + k // span * (layout.rows * size)
-        at += (
-            layout.places[factor.name].start
-            + (ahead // span * layout.rows + rows * isa.lanes) * size
-        )
-        if factor.encoding is Encoding.F16:
-            return isa.from_half(at.load(vector(I16, isa.lanes)))
-        numbers = at.load(vector(I8, isa.lanes)).to(I32, signed=factor.encoding is Encoding.I8)
-        if factor.encoding is Encoding.U4:
-            numbers = isa.pin(numbers)  # or LLVM splits the bytes first, and widens both halves
-            numbers = numbers >> 4 if ahead // factor.span % 2 else numbers & 15
-        return numbers.to(F32)
+        layout, isa, encoding = self.scheme.layout, self.scheme.isa, factor.encoding
+        size = layout.rows * encoding.bits // 8  # of one position along K
+        at = self._factors(block) + k // factor.span * size
+        at += layout.places[factor.name].start + ahead // factor.span * size
+        if encoding is Encoding.U4:
+            # Pinned, or LLVM splits the bytes first, and widens both halves.
+            both = isa.pin((at + rows % 2 * isa.lanes).load(vector(I8, isa.lanes)).to(I32))
+            return (both >> 4 if rows // 2 else both & 15).to(F32)
+        return _decoded(at + rows * size // 4, encoding, isa)
+
+
+def _decoded(at: Value, encoding: Encoding, isa: Isa) -> Value:
+    """A vector of factors, each over its encoding's gain."""
+    if encoding is Encoding.E4M3:
+        return from_e4m3(at, isa.lanes, isa)
+    bits = at.load(vector({8: I8, 16: I16, 32: I32}[encoding.bits], isa.lanes))
+    if encoding is Encoding.F16:
+        return isa.from_half(bits)
+    wide = bits.to(I32, signed=encoding is Encoding.I8)
+    if encoding is Encoding.E8M0:  # the two smallest are subnormal
+        return (wide - 1 << 23).max((wide.min(1) + 1) << 21).view(F32)
+    return wide.to(F32) if encoding.bits == 8 else (wide << 32 - encoding.bits).view(F32)
 
 
 class Panel:
@@ -127,54 +141,65 @@ def _block(
     A factor that lasts the whole block is applied once, after the loop over its spans.
     """
     scheme = source.scheme
-    fmt, floats, zero = scheme.format, vector(F32, scheme.isa.lanes), block * 0
+    fmt, floats, start = scheme.format, vector(F32, scheme.isa.lanes), block * 0
     terms = [term for term in (fmt.scale, fmt.offset) if term]
     cells = list(product(range(len(records)), rows))
     length = max(scheme.span, UNIT)
 
     def factors(
         term: tuple[Factor, ...], lasting: bool, k: Value, ahead: int
-    ) -> dict[tuple[int, int], Value]:
-        """For each cell, the product of the term's lasting factors or of its others."""
+    ) -> dict[tuple[int, int], list[Value]]:
+        """For each cell, the term's lasting factors or its others.
+
+        The activations' step comes first: a product with a scale may leave float32's range.
+        """
 
         def wanted(span: int) -> bool:
             return lasting == (span == fmt.block > scheme.span)
 
         chosen = [f for f in term if wanted(f.span)]
         by_row = {v: [source.factor(f, block, k, ahead, v) for f in chosen] for v in rows}
-        by_token = [
-            [constant(floats, scheme.record.load(r, "step", block + k, ahead))]
-            if wanted(scheme.group)
-            else []
-            for r in records
-        ]
-        one = constant(floats, 1)
-        return {(t, v): reduce(operator.mul, by_row[v] + by_token[t], one) for t, v in cells}
+        if chosen and term is fmt.offset and scheme.middle:
+            scales = {v: source.factor(fmt.scale[0], block, k, ahead, v) for v in rows}
+            by_row = {v: [scales[v].fma(scheme.middle, by_row[v][0])] for v in rows}
+        steps = [[of_token(r, "step", k, ahead)] if wanted(scheme.group) else [] for r in records]
+        return {(t, v): steps[t] + by_row[v] for t, v in cells}
 
-    def add_to_out(t: int, v: int, value: Value, factor: Value) -> None:
+    def of_token(record: Value, name: str, k: Value, ahead: int) -> Value:
+        return constant(floats, scheme.record.load(record, name, block + k, ahead))
+
+    def plus_product(total: Value, value: Value, factors: list[Value]) -> Value:
+        if not factors:
+            return total + value
+        return reduce(operator.mul, factors[:-1], value).fma(factors[-1], total)
+
+    def add_to_out(t: int, v: int, value: Value, factors: list[Value]) -> None:
         at = out + 4 * (t * scheme.layout.rows + v * scheme.isa.lanes)
-        at.store(value.fma(factor, at.load(floats)))
+        at.store(plus_product(at.load(floats), value, factors))
 
     inner = {(term, cell): Variable(constant(floats, 0)) for term in terms for cell in cells}
     for k in loop(0, fmt.block, length):
         for ahead in range(0, length, scheme.span):
             codes = partial(_codes, source, block, k, ahead, rows.start)
             sums = scheme.sums(codes, len(rows), records, block + k, ahead)
+            zeros = {v: source.factor(f, block, k, ahead, v) for f in fmt.zero for v in rows}
             for term in terms:
-                for (t, v), factor in factors(term, False, k, ahead).items():
-                    if term is fmt.scale:
+                for (t, v), chain in factors(term, False, k, ahead).items():
+                    if term is fmt.offset:
+                        value = of_token(records[t], "sum", k, ahead)
+                    else:
                         value = sums[t][v - rows.start].to(F32)
-                    else:
-                        total = scheme.record.load(records[t], "sum", block + k, ahead)
-                        value = constant(floats, total)
+                    if zeros:  # exact, for these are integers below 2^24
+                        value = (of_token(records[t], "sum", k, ahead) * -1).fma(zeros[v], value)
                     if fmt.block == scheme.span:
-                        add_to_out(t, v, value, factor)
+                        add_to_out(t, v, value, chain)
                     else:
-                        inner[term, (t, v)].value = value.fma(factor, inner[term, (t, v)].value)
+                        total = inner[term, (t, v)]
+                        total.value = plus_product(total.value, value, chain)
     if fmt.block > scheme.span:
         for term in terms:
-            for cell, factor in factors(term, True, zero, 0).items():
-                add_to_out(*cell, inner[term, cell].value, factor)
+            for cell, chain in factors(term, True, start, 0).items():
+                add_to_out(*cell, inner[term, cell].value, chain)
 
 
 def _codes(

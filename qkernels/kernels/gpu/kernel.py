@@ -16,7 +16,10 @@ from qkernels.kernels.gpu.layout import STRIP
 
 BLOCK_N = tl.constexpr(STRIP)
 ENCODINGS = {encoding: number for number, encoding in enumerate(Encoding)}
-F16, I8 = tl.constexpr(ENCODINGS[Encoding.F16]), tl.constexpr(ENCODINGS[Encoding.I8])
+F16, BF16, F32, I8, U4, E8M0, E4M3 = (
+    tl.constexpr(ENCODINGS[Encoding[name]])
+    for name in ("F16", "BF16", "F32", "I8", "U4", "E8M0", "E4M3")
+)
 
 
 @triton.jit
@@ -39,19 +42,30 @@ def _halves(pairs, KIND: tl.constexpr):
 
 
 @triton.jit
-def _entries(codes, units, last, F: tl.constexpr, KIND: tl.constexpr, SHRINK: tl.constexpr):
-    """[group, row, k]: `table[code] * SHRINK`, which is exact in KIND."""
-    pairs = _plane(codes, units, last, F, 0, F.low_width)
-    if F.low_width < F.bits:
-        pairs |= _plane(codes, units, last, F, F.low_width, F.bits - F.low_width)
-    pairs *= F.step
+def _entries(codes, table, units, last, F: tl.constexpr, KIND: tl.constexpr, SHRINK: tl.constexpr):
+    """[group, row, k]: `table[code] * SHRINK`, exactly: in KIND, or if too long in float32."""
+    pairs = 0
+    for power in tl.static_range(3, -1, -1):
+        if F.bits >> power & 1:
+            pairs |= _plane(codes, units, last, F, F.bits >> power + 1 << power + 1, 1 << power)
+    if F.mantissa > 0:  # a small float: its fields move to a float16's
+        SIGNS: tl.constexpr = 0x10001 << F.bits - 1
+        pairs = (pairs & SIGNS) << 16 - F.bits | (pairs & ~SIGNS) << 10 - F.mantissa
+        entries = _halves(pairs, tl.float16)
+        if tl.float16 != KIND:
+            entries = entries.to(tl.float32)
+        entries = (entries * (F.step * SHRINK)).to(KIND)
+    elif F.step == 0:
+        entries = tl.load(table + _halves(pairs, tl.int16)) * SHRINK
+        if not F.long_entries:
+            entries = entries.to(KIND)
     # The magic number goes before the dot: taken out after it, it would cancel the sum's digits.
-    if tl.float16 == KIND:
-        entries = _halves(pairs | 0x64006400, KIND) - (1024.0 - F.start)
+    elif tl.float16 == KIND:
+        entries = _halves(pairs * F.step | 0x64006400, KIND) - (1024.0 - F.start)
     elif tl.bfloat16 == KIND and F.bits < 8:  # 0x3B00 is 128 * SHRINK
-        entries = _halves(pairs | 0x3B003B00, KIND) - (128.0 - F.start) * SHRINK
+        entries = _halves(pairs * F.step | 0x3B003B00, KIND) - (128.0 - F.start) * SHRINK
     else:
-        entries = ((_halves(pairs, tl.int16) + F.start).to(tl.float32) * SHRINK).to(KIND)
+        entries = ((_halves(pairs * F.step, tl.int16) + F.start).to(tl.float32) * SHRINK).to(KIND)
     if F.group < F.slice:
         entries = tl.reshape(entries, (units.shape[0], BLOCK_N, F.slice // F.group, F.group))
         entries = tl.permute(entries, (0, 2, 1, 3))
@@ -60,13 +74,28 @@ def _entries(codes, units, last, F: tl.constexpr, KIND: tl.constexpr, SHRINK: tl
 
 @triton.jit
 def _factor(start, k, ENCODING: tl.constexpr, SPAN: tl.constexpr):
-    index, row = k // SPAN, tl.arange(0, BLOCK_N)[None, :, None]
+    """Its value, over its encoding's gain."""
+    row = tl.arange(0, BLOCK_N)[None, :, None]
+    at = k // SPAN * BLOCK_N + row
     if ENCODING == F16:
-        value = tl.load(start.to(tl.pointer_type(tl.float16)) + index * BLOCK_N + row)
-    elif ENCODING == I8:
-        value = tl.load(start + index * BLOCK_N + row).to(tl.int8, bitcast=True)
+        value = tl.load(start.to(tl.pointer_type(tl.float16)) + at)
+    elif ENCODING == BF16:
+        value = tl.load(start.to(tl.pointer_type(tl.bfloat16)) + at)
+    elif ENCODING == F32:
+        value = tl.load(start.to(tl.pointer_type(tl.float32)) + at)
+    elif ENCODING == U4:
+        HALF: tl.constexpr = BLOCK_N // 2
+        value = tl.load(start + k // SPAN * HALF + row % HALF).to(tl.int32) >> row // HALF * 4 & 15
     else:
-        value = tl.load(start + index // 2 * BLOCK_N + row).to(tl.int32) >> index % 2 * 4 & 15
+        value = tl.load(start + at)
+        if ENCODING == I8:
+            value = value.to(tl.int8, bitcast=True)
+        elif ENCODING == E8M0:  # the two smallest are subnormal
+            byte = value.to(tl.int32)
+            value = tl.where(byte < 2, byte + 1 << 21, byte - 1 << 23).to(tl.float32, bitcast=True)
+        elif ENCODING == E4M3:
+            signed = value.to(tl.int8, bitcast=True).to(tl.int16)
+            value = (signed << 7 & -0x4001).to(tl.float16, bitcast=True)
     return value.to(tl.float32)
 
 
@@ -82,22 +111,54 @@ def _term(factors, offs_k, F: tl.constexpr, TERM: tl.constexpr):
 
 
 @triton.jit
-def _dot(entries, x):
-    if x.dtype == tl.float32:
-        # Tensor cores read 11 bits of a float32. The entries fit in those; x goes in two parts.
-        high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        return tl.dot(entries, high, tl.dot(entries, x - high))
+def _scaled(sums, term, GAIN: tl.constexpr, WIDE: tl.constexpr):
+    """`sums * term * GAIN`, in an order that stays within float32's range."""
+    if WIDE and GAIN > 1:
+        small = tl.abs(term) < 1
+        return sums * tl.where(small, term * GAIN, term) * tl.where(small, 1.0, GAIN)
     else:
-        return tl.dot(entries, x)
+        return sums * (term * GAIN)
+
+
+@triton.jit
+def _split(x, KIND: tl.constexpr):
+    """A float32 as a part that a tensor core reads whole (at most 11 bits), and the rest."""
+    if tl.float32 == KIND:
+        high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    else:
+        high = x.to(KIND)
+    return high, (x - high.to(tl.float32)).to(KIND)
+
+
+@triton.jit
+def _dot(entries, x, F: tl.constexpr):
+    total = None
+    if F.long_entries:  # rounding them would err in step wherever activations share a sign
+        entries, rest = _split(entries, x.dtype)
+        total = tl.dot(rest, x)
+    if x.dtype == tl.float32:
+        x, low = _split(x, tl.float32)
+        total = tl.dot(entries, low, total)
+    return tl.dot(entries, x, total)
 
 
 @triton.jit(do_not_specialize=["M", "N"])
 def matmul_kernel(
-    x_ptr, w_ptr, y_ptr, M, N, K, F: tl.constexpr, BLOCK_M: tl.constexpr, SLICES: tl.constexpr
+    x_ptr,
+    w_ptr,
+    table,
+    y_ptr,
+    M,
+    N,
+    K,
+    F: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    SLICES: tl.constexpr,
 ):
     KIND: tl.constexpr = x_ptr.dtype.element_ty
     SCALE: tl.constexpr = F.scale
     OFFSET: tl.constexpr = F.offset
+    ZERO: tl.constexpr = F.zero
     GROUPS: tl.constexpr = SLICES * F.slice // F.group
     # A group's sum could overflow before its scale applies, if x has the range of a float32.
     SHRINK: tl.constexpr = 1.0 if tl.float16 == KIND else 2.0**-16
@@ -106,22 +167,30 @@ def matmul_kernel(
     strip = (tl.program_id(0) // tiles).to(tl.int64)
     offs_m = (tl.program_id(0) % tiles).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     codes = w_ptr.to(tl.pointer_type(tl.int32)) + strip * K * F.bits
-    factors = w_ptr + strips * K * (4 * F.bits) + strip * (K // F.block) * F.factor_bytes
+    first_factors, strip_bytes = w_ptr + strips * K * (4 * F.bits), K // F.block * F.factor_bytes
+    factors, global_scale = first_factors + strip * strip_bytes, 1.0
+    if F.global_scale:
+        end = first_factors + strips * strip_bytes
+        global_scale = tl.load(end.to(tl.pointer_type(tl.float32)))
     x_ptrs = x_ptr + offs_m[None, None, :] * K + tl.arange(0, F.group)[None, :, None]
 
     acc = tl.zeros((GROUPS, BLOCK_N, BLOCK_M), tl.float32)
     for k in range(0, K, SLICES * F.slice):
         # Past K, the last slice of the weight is read again, and meets zeros.
         units = (k + tl.arange(0, SLICES) * F.slice) // 32
-        entries = _entries(codes, units, (K - F.slice) // 32, F, KIND, SHRINK)
+        entries = _entries(codes, table, units, (K - F.slice) // 32, F, KIND, SHRINK)
         offs_k = k + tl.arange(0, GROUPS) * F.group
         inside = (offs_k < K)[:, None, None]
         x = tl.load(x_ptrs + offs_k[:, None, None], inside & (offs_m < M)[None, None, :], 0.0)
         offs_k = tl.minimum(offs_k, K - F.group)
-        acc += _dot(entries, x) * tl.where(inside, _term(factors, offs_k, F, SCALE) / SHRINK, 0.0)
+        if len(F.zero) > 0:
+            entries -= (_term(factors, offs_k, F, ZERO) * SHRINK).to(KIND)
+        scale = tl.where(inside, _term(factors, offs_k, F, SCALE), 0.0)
+        acc += _scaled(_dot(entries, x, F), scale * global_scale, F.gain / SHRINK, F.wide)
         if len(F.offset) > 0:
             sums = tl.sum(x.to(tl.float32) * SHRINK, axis=1, keep_dims=True)
-            acc += sums * tl.where(inside, _term(factors, offs_k, F, OFFSET) / SHRINK, 0.0)
+            offset = tl.where(inside, _term(factors, offs_k, F, OFFSET), 0.0) + scale * F.middle
+            acc += _scaled(sums, offset, 1 / SHRINK, F.wide)
 
     offs_n = strip * BLOCK_N + tl.arange(0, BLOCK_N)
     y_ptrs = y_ptr + offs_m[None, :] * N + offs_n[:, None]

@@ -1,10 +1,9 @@
 """The order of codes that lets the Triton kernel unpack two at a time."""
 
-from functools import reduce
-
+import numpy as np
 import torch
-from torch import Tensor
 
+from qkernels.formats.row import UNIT
 from qkernels.kernels.layout import Layout
 
 STRIP = 32
@@ -25,21 +24,18 @@ class TritonLayout(Layout):
     """
 
     kernel = "triton"
+    element = torch.int32
     streams = 1
 
-    def pack_codes(self, codes: Tensor) -> Tensor:
-        packed = []
-        for low, width in planes(self.format.bits):
-            fields = (codes >> low & 2**width - 1).unflatten(-1, (-1, width, 2)).short().unbind(-3)
-            halves = reduce(Tensor.bitwise_or_, (f << i * width for i, f in enumerate(fields)))
-            packed.append(halves.transpose(1, 2).flatten(2))
-        return torch.cat(packed, dim=2)
+    @staticmethod
+    def bit_places(bits: int) -> np.ndarray:
+        pair, odd = np.divmod(np.arange(UNIT)[:, None], 2)
+        return np.hstack(
+            [
+                32 * (low + pair % width) + 16 * odd + pair // width * width + np.arange(width)
+                for low, width in planes(bits)
+            ]
+        )
 
-    def unpack_codes(self, packed: Tensor) -> Tensor:
-        parts = []
-        for low, width in planes(self.format.bits):
-            halves = packed.view(torch.int16).narrow(2, 2 * self.rows * low, 2 * self.rows * width)
-            halves = halves.unflatten(2, (self.rows, width, 2)).transpose(1, 2)
-            fields = [(halves >> at & 2**width - 1).byte() << low for at in range(0, 16, width)]
-            parts.append(torch.stack(fields, dim=-3).flatten(3))
-        return reduce(Tensor.bitwise_or_, parts)
+    def interleaved(self, elements: np.ndarray) -> np.ndarray:
+        return np.hstack([elements[:, low:][:, :w].ravel() for low, w in planes(self.format.bits)])

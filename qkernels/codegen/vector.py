@@ -40,6 +40,8 @@ def constant(kind: Type, value: Operand | Sequence[float]) -> Value:
         return value.splat(kind.count) if scalar_to_vector else value
     if isinstance(kind, ir.VectorType) and not isinstance(value, Sequence):
         value = [value] * kind.count
+    if isinstance(value, Sequence):
+        value = list(value)
     return Value(ir.Constant(kind, value))
 
 
@@ -102,10 +104,19 @@ class Value:
     def max(self, other: Operand) -> Value:
         return (self > other).where(self, other)
 
+    def clamp(self, low: Operand, high: Operand) -> Value:
+        """A NaN becomes `low`."""
+        return self.max(low).min(high)
+
+    def with_sign_of(self, other: Value) -> Value:
+        return self._intrinsic("copysign", other)
+
     def fma(self, factor: Operand, addend: Operand) -> Value:
         return self._intrinsic("fmuladd", factor, addend)
 
     def where(self, yes: Value, no: Operand) -> Value:
+        if self.is_vector:
+            yes = yes if yes.is_vector else yes.splat(self.type.count)
         return Value(emit().select(self.ir, yes.ir, constant(yes.type, no).ir))
 
     def view(self, element: Type) -> Value:
@@ -113,10 +124,18 @@ class Value:
         count = size_of(self.type) // size_of(element)
         return Value(emit().bitcast(self.ir, vector(element, count) if self.is_vector else element))
 
+    def as_bits(self) -> Value:
+        """A vector of conditions as one integer, with the first lane lowest."""
+        return Value(emit().bitcast(self.ir, ir.IntType(self.type.count)))
+
     def to(self, element: Type, signed: bool = False) -> Value:
-        """The same numbers in another type. Integers that become floats count as signed."""
+        """The same numbers in another type. To and from floats, integers count as signed."""
+        if element == self.element:
+            return self
         if element == F32:
             convert = emit().fpext if self.element == F16 else emit().sitofp
+        elif self.element == F32:
+            convert = emit().fptosi
         elif size_of(element) < size_of(self.element):
             convert = emit().trunc
         else:
@@ -127,10 +146,12 @@ class Value:
         """Floats below 2^22 to the nearest int32, by an addition that every vector unit has."""
         return (self + 1.5 * 2**23).view(I32) - 0x4B400000
 
-    def pick(self, lanes: Iterable[int]) -> Value:
+    def pick(self, lanes: Iterable[int], then: Value | None = None) -> Value:
+        """The lanes of `then` are numbered after this vector's."""
         lanes = list(lanes)
         order = ir.Constant(vector(I32, len(lanes)), lanes)
-        return Value(emit().shuffle_vector(self.ir, ir.Constant(self.type, ir.Undefined), order))
+        second = ir.Constant(self.type, ir.Undefined) if then is None else then.ir
+        return Value(emit().shuffle_vector(self.ir, second, order))
 
     def lane(self, index: Operand) -> Value:
         return Value(emit().extract_element(self.ir, constant(I32, index).ir))

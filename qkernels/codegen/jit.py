@@ -13,16 +13,18 @@ import llvmlite
 from llvmlite import binding, ir
 from platformdirs import user_cache_path
 
-from qkernels.kernels.cpu.isa import Isa
+from qkernels.codegen.isa import Isa
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 _lock = threading.Lock()
 
 # Read now, so that an edit made later cannot put this process's code under the new key.
-_HERE = Path(__file__).parent
-_FILES = [*_HERE.glob("*.py"), _HERE.parent / "layout.py", _HERE.parents[1] / "formats/table.py"]
-_SOURCES = b"".join(file.read_bytes() for file in sorted(_FILES))
+_PACKAGE = Path(__file__).parents[1]
+_GENERATORS = ("codegen/*.py", "formats/**/*.py", "kernels/layout.py", "kernels/cpu/*.py")
+_SOURCES = hashlib.sha256(
+    b"".join(file.read_bytes() for where in _GENERATORS for file in sorted(_PACKAGE.glob(where)))
+).digest()
 
 
 def target_machine(isa: Isa, triple: str | None = None) -> binding.TargetMachine:

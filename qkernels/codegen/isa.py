@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from llvmlite import binding
 
-from qkernels.kernels.cpu.vector import F16, F32, I8, I16, I32, Value, call, constant, vector
+from qkernels.codegen.vector import F16, F32, I8, I16, I32, Value, call, constant, vector
 
 
 @dataclass(frozen=True)

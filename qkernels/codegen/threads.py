@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from llvmlite import ir
 
-from qkernels.kernels.cpu.vector import (
+from qkernels.codegen.vector import (
     I32,
     I64,
     POINTER,

@@ -1,0 +1,120 @@
+"""ONNX Runtime's MatMulNBits on the CPU, with the very same codes, scales and zero points."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qkernels.bench.contender import Contender, Series, Unsupported
+from qkernels.formats.streams import pack_stream
+from qkernels.weight import QuantizedWeight, bands
+
+_BLOCK = 128
+"""With longer groups, 2-bit weights miss its kernel."""
+_MOST_NODES = 2048
+_MOST_BYTES = 2**31 - 2**20
+"""Of a model, which is one protobuf message."""
+
+
+def _arrays(w: QuantizedWeight) -> list[np.ndarray]:
+    """The codes, the scales and, unless they are the default, the zero points."""
+    fmt, n = w.format, w.shape[0]
+    even = isinstance(fmt.table, range) and fmt.table.step == 1
+    if not even or fmt.bits not in (2, 4, 8) or fmt.offset or len(fmt.scale) > 1 or fmt.permuted:
+        raise Unsupported("MatMulNBits holds 2, 4 or 8 bits with one scale and a whole zero point")
+    parts = [w.rows(*band) for band in bands(w.shape)]
+    codes = torch.cat([pack_stream(part.codes, fmt.bits) for part in parts]).view(torch.uint8)
+    repeats = max(1, fmt.group // _BLOCK)
+    scales = torch.cat([part.product(fmt.scale) for part in parts]).repeat_interleave(repeats, 1)
+    zeros = torch.full_like(scales, -fmt.table[0], dtype=torch.uint8)
+    if fmt.zero:
+        zeros = torch.cat([part.factors["zero"] for part in parts]).repeat_interleave(repeats, 1)
+    arrays = [codes.view(n, scales.shape[1], -1), scales]
+    if zeros.ne(2 ** (fmt.bits - 1)).any():
+        padded = torch.nn.functional.pad(zeros, (0, -zeros.shape[1] % 32))
+        size = -(-zeros.shape[1] * fmt.bits // 8)
+        arrays.append(pack_stream(padded, fmt.bits).view(torch.uint8)[:, :size].contiguous())
+    return [array.numpy() for array in arrays]
+
+
+def _model(arrays: list[np.ndarray], copies: int, **attributes: Any) -> bytes:
+    from onnx import TensorProto, helper, numpy_helper
+
+    def value(name: str, size: int) -> Any:
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["M", size])
+
+    outputs = [value(f"y{copy}", attributes["N"]) for copy in range(copies)]
+    model = helper.make_model(
+        helper.make_graph([], "products", [value("x", attributes["K"])], outputs),
+        opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)],
+        ir_version=10,
+    )
+    for copy in range(copies):
+        names = [f"w{copy}.{i}" for i in range(len(arrays))]
+        model.graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
+        node = helper.make_node("MatMulNBits", ["x", *names], [f"y{copy}"], **attributes)
+        node.domain = "com.microsoft"
+        model.graph.node.append(node)
+    return bytes(model.SerializeToString())
+
+
+@dataclass
+class _Products:
+    """One graph with a node for each copy of the weight, as a model would have."""
+
+    arrays: list[np.ndarray]
+    attributes: dict[str, int]
+    lookup: bool
+    copies: int
+    _sessions: dict[int, Any] = field(default_factory=dict)
+
+    def _session(self, threads: int) -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        # There is nothing to fuse, and the copies must not be merged.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Its threads spin between nodes as usual, but not on into another contender's turn.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("mlas.use_lut_gemm", str(int(self.lookup)))
+        model = _model(self.arrays, self.copies, **self.attributes)
+        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if (threads := torch.get_num_threads()) not in self._sessions:
+            self._sessions = {threads: self._session(threads)}
+        return torch.from_numpy(self._sessions[threads].run(["y0"], {"x": x.numpy()})[0])
+
+
+def _prepare(w: QuantizedWeight, accuracy_level: int, lookup: bool) -> Series:
+    if not (find_spec("onnxruntime") and find_spec("onnx")):
+        raise Unsupported("onnxruntime and onnx are not installed; `make peers` adds them")
+    import onnxruntime
+
+    fmt, (n, k), arrays = w.format, w.shape, _arrays(w)
+    if lookup and fmt.bits != 2:
+        raise Unsupported("ONNX Runtime's table lookup is for 2 bits")
+    if accuracy_level != 4 and fmt.bits != 4:
+        raise Unsupported("without rounding, ONNX Runtime has a kernel for 4 bits only")
+    nbytes = sum(array.nbytes for array in arrays)
+    attributes = {"K": k, "N": n, "bits": fmt.bits, "block_size": min(fmt.group, _BLOCK)}
+    products = partial(_Products, arrays, attributes | {"accuracy_level": accuracy_level}, lookup)
+    detail = f"ONNX Runtime {onnxruntime.__version__}, accuracy_level={accuracy_level}"
+    return Series(products, nbytes, min(_MOST_NODES, _MOST_BYTES // nbytes), detail)
+
+
+def _contender(name: str, activations: str, lookup: bool = False) -> Contender:
+    prepare = partial(_prepare, accuracy_level=4 if activations == "int8" else 1, lookup=lookup)
+    return Contender(name, prepare, activations, (torch.float32,), ("cpu",))
+
+
+CONTENDERS = [
+    _contender("onnxruntime", "int8"),
+    _contender("onnxruntime-lut", "int8", lookup=True),
+    _contender("onnxruntime-exact", "exact"),
+]

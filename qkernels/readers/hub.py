@@ -1,0 +1,44 @@
+"""A model's files from the Hugging Face Hub, in its own cache."""
+
+import glob
+from pathlib import Path
+
+import huggingface_hub as hub
+
+from qkernels.readers.files import CONFIGS, INDEX, choose, part_names, shards_of
+from qkernels.readers.stored import Unreachable, WeightFileError
+
+
+def _download(repo: str, revision: str | None, file: str) -> Path:
+    def get(*patterns: str, nested: bool = True) -> Path:
+        """Without a network, this gives what the cache has."""
+        allowed, ignored = [*CONFIGS, *patterns], None if nested else "*/*"
+        found = hub.snapshot_download(
+            repo, revision=revision, allow_patterns=allowed, ignore_patterns=ignored
+        )
+        return Path(found)
+
+    if not file:
+        for patterns in (("model.safetensors", f"*{INDEX}"), ("*.safetensors",)):
+            folder = get(*patterns, nested=False)
+            if names := [path.name for pattern in patterns for path in folder.glob(pattern)]:
+                if (chosen := choose(names, repo)[0]).endswith(INDEX):
+                    get(*map(glob.escape, set(shards_of(folder / chosen).values())))
+                return folder
+        file = choose(hub.list_repo_files(repo, revision=revision), repo)[0]
+    path = get(*map(glob.escape, part_names(file))) / file
+    if not path.is_file():
+        raise FileNotFoundError(f"{repo} has no {file}")
+    return path
+
+
+def fetch(name: str, revision: str | None) -> Path:
+    """The folder of owner/model, or the file of owner/model/file. Only weights are downloaded."""
+    owner, model, *inside = name.split("/")
+    try:
+        return _download(f"{owner}/{model}", revision, "/".join(inside))
+    except WeightFileError:
+        raise
+    except Exception as error:  # its HTTP client's errors share no other class
+        cause = " ".join(str(error).split())
+        raise Unreachable(f"{name} is no file or folder, and the Hub says: {cause}") from error

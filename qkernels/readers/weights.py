@@ -1,0 +1,71 @@
+"""The lazy mapping that `load` gives."""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from qkernels.readers.stored import Stored, naming
+from qkernels.weight import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What the headers say of one tensor."""
+
+    shape: tuple[int, ...]
+    type: str
+    """A format's name, a dtype's, or a checkpoint's kind such as "gptq4"."""
+    quantized: bool
+    """Whether it reads as a `QuantizedWeight`."""
+    read: Callable[[], QuantizedWeight | Tensor]
+    decode: Callable[[], Tensor] | None = None
+    """For a type that cannot be run, but whose values can be had."""
+
+    @classmethod
+    def dense(cls, stored: Stored) -> "Entry":
+        return cls(stored.shape, str(stored.dtype).removeprefix("torch."), False, stored.read)
+
+
+Entries = dict[str, Callable[[], Entry]]
+"""An entry is checked when it is asked for, so that one bad tensor costs no other."""
+
+
+class Weights(Mapping[str, QuantizedWeight | Tensor]):
+    """Names to weights. Each look-up reads the file again, and nothing is kept."""
+
+    def __init__(self, path: Path, entries: Entries) -> None:
+        self.path, self._entries = path, entries
+
+    def info(self, name: str) -> Entry:
+        """Its `shape` and `type`, without reading it."""
+        if name not in self._entries:
+            nearest = difflib.get_close_matches(str(name), list(self._entries)[:2000], cutoff=0)
+            raise KeyError(f"{self.path} has no {name!r}; the nearest are {', '.join(nearest)}")
+        with naming(f"{self.path}: {name}"):
+            return self._entries[name]()
+
+    def __getitem__(self, name: str) -> QuantizedWeight | Tensor:
+        with naming(f"{self.path}: {name}"):
+            return self.info(name).read()
+
+    def dequantize(self, name: str) -> Tensor:
+        """The values as float32, also of those GGUF types that `matmul` cannot run."""
+        with naming(f"{self.path}: {name}"):
+            entry = self.info(name)
+            found = (entry.decode or entry.read)()
+        return found.dequantize() if isinstance(found, QuantizedWeight) else found.float()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return f"Weights({str(self.path)!r}, {len(self)} tensors)"
