@@ -1,11 +1,9 @@
 """Interleaved rounds of short turns, each contender rotating over its own copies of the weight."""
 
-import gc
 import math
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import cycle, islice
 
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Call
+from qkernels.garbage import no_collection
 
 TURN_SECONDS = 0.006
 SETTLE_SECONDS = 0.02
@@ -87,19 +86,10 @@ class Lane:
         return float(start.elapsed_time(end) / 1e3 / calls)
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 def interleave(turns: Sequence[Callable[[], None]], rounds: int) -> None:
     """Each turn once a round, in a new order each time, so that drift favours nobody."""
     order = random.Random(0)
-    with _no_collection():
+    with no_collection():
         time.sleep(SETTLE_SECONDS)
         for _ in range(rounds):
             for turn in order.sample(turns, len(turns)):

@@ -153,6 +153,12 @@ class Value:
         second = ir.Constant(self.type, ir.Undefined) if then is None else then.ir
         return Value(emit().shuffle_vector(self.ir, second, order))
 
+    def zipped(self, other: Value) -> tuple[Value, Value]:
+        """Lanes of both in turns: from the low halves of each 16 bytes, and from the high ones."""
+        count, run = self.type.count, 16 // size_of(self.element)
+        low = [i + second for i in range(count) if i % run < run // 2 for second in (0, count)]
+        return self.pick(low, other), self.pick((lane + run // 2 for lane in low), other)
+
     def lane(self, index: Operand) -> Value:
         return Value(emit().extract_element(self.ir, constant(I32, index).ir))
 

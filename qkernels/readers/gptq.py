@@ -1,9 +1,12 @@
 """The layers of GPTQ and AWQ checkpoints. Both store [K, N], with zero points packed along N."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from qkernels.codegen.copy import copy
+from qkernels.codegen.transpose import transposed
 from qkernels.formats.streams import unpack_stream
 from qkernels.readers.layer import Layer, from_groups, words
 from qkernels.readers.weights import Entry
@@ -11,15 +14,14 @@ from qkernels.weight import QuantizedWeight
 
 _GPTQ_BITS = (2, 3, 4, 8)
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
-_TILE = 32
 
 
-def _transposed(matrix: Tensor) -> Tensor:
-    result, whole = matrix.new_empty(matrix.shape[::-1]), len(matrix) // _TILE * _TILE
-    tiles = matrix[:whole].unflatten(0, (-1, _TILE)).transpose(1, 2)
-    copy(result[:, :whole].unflatten(1, (-1, _TILE)).transpose(0, 1), tiles)
-    result[:, whole:] = matrix[whole:].T
-    return result
+def _rows(packed: Tensor, band: slice) -> Tensor:
+    """`packed[:, band].T`, contiguous."""
+    tiles = packed[:, band].unflatten(0, (-1, math.gcd(len(packed), 16))).transpose(1, 2)
+    rows = tiles.new_empty(tiles.shape[1], len(packed))
+    copy(rows.unflatten(1, (len(tiles), -1)).transpose(0, 1), tiles)
+    return rows
 
 
 def _layout(layer: Layer, *keys: str) -> str:
@@ -72,7 +74,7 @@ def gptq_entry(layer: Layer) -> Entry:
     def read() -> QuantizedWeight:
         packed, points = codes.read(), _gptq_zeros(layer, zeros.read(), bits, n, layout == "gptq")
         return from_groups(
-            lambda _, band: unpack_stream(_transposed(packed[:, band]), bits),
+            lambda _, band: unpack_stream(_rows(packed, band), bits),
             *((n, k), bits, scales.read().T[None], points.T[None], _groups(layer, k, count)),
         )
 
@@ -92,7 +94,7 @@ def awq_entry(layer: Layer) -> Entry:
 
     def unpacked(packed: Tensor, band: slice) -> Tensor:
         columns = unpack_stream(packed[:, band.start // 8 : band.stop // 8], 4, _AWQ_ORDER)
-        return _transposed(columns[:, : band.stop - band.start])
+        return transposed(columns[:, : band.stop - band.start])
 
     def read() -> QuantizedWeight:
         packed, points = codes.read(), unpacked(zeros.read(), slice(0, n))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qkernels.codegen.copy import copy
+from qkernels.codegen.transpose import transposed
 from qkernels.formats import Canonical
 from qkernels.formats.mlx import refuse_nan
 from qkernels.formats.row import UNIT
@@ -80,9 +80,8 @@ def from_groups(
     def rows(expert: int, band: slice) -> Canonical:
         found = codes(expert, band)[:, : shape[-1]]
         if permuted:
-            source, found = found, torch.empty_like(found, memory_format=torch.contiguous_format)
-            copy(found[:, None], source[:, None], order.numpy())
+            found = transposed(transposed(found), order)
         factors = {f.name: stored[f.name][expert, band][:, which] for f in fmt.factors}
         return refuse_nan(Canonical(fmt, found, factors, shared))
 
-    return QuantizedWeight.from_rows(rows, shape, fmt, CPU)
+    return QuantizedWeight.from_rows(rows, shape, fmt, CPU, band_weights=2**21)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import safetensors
 import torch
 
+from qkernels.garbage import no_collection
 from qkernels.readers import compressed, gptq, mlx
 from qkernels.readers.files import CONFIGS, INDEX, part_names, present, read_json, shards_of
 from qkernels.readers.layer import Layer
@@ -89,6 +90,7 @@ def _unreadable(method: str, codes: Stored) -> NoReturn:
     )
 
 
+@no_collection()  # a model of experts has 100,000 tensors
 def entries(folder: Path, names: list[str], whole: bool) -> Entries:
     """`whole` says that `names` should be all of a model, not one shard of it."""
     shards = shards_of(folder / names[0]) if names[0].endswith(INDEX) else {}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from qkernels.codegen.isa import Isa
-from qkernels.codegen.vector import F32, I8, I16, I32, Value, constant, size_of, vector
+from qkernels.codegen.vector import F32, I8, I16, I32, Value, constant, vector
 from qkernels.formats.row import E4M3, UNIT
 from qkernels.kernels.cpu.dot import unpacked
 from qkernels.kernels.cpu.scheme import FLOATS, Codes, Scheme
@@ -22,27 +22,13 @@ def from_e4m3(at: Value, count: int, isa: Isa) -> Value:
     return isa.from_half(at.load(vector(I8, count)).to(I16, signed=True) << 7 & ~0x4000)
 
 
-def _zipped(a: Value, b: Value) -> tuple[Value, Value]:
-    """The lanes of the low halves of each 16 bytes in turns, and of the high halves."""
-    count, run = a.type.count, 16 // size_of(a.element)
-    low = [
-        start + i + other
-        for start in range(0, count, run)
-        for i in range(run // 2)
-        for other in (0, count)
-    ]
-    return a.pick(low, b), a.pick((lane + run // 2 for lane in low), b)
-
-
 def _looked_up(table: Sequence[float], codes: Value, isa: Isa) -> list[Value]:
     """Each lane's four codes to four vectors. A shuffle finds one byte of every float."""
     by_step = codes.view(I8).pick(i & ~15 | i % 4 * 4 | i // 4 % 4 for i in range(4 * isa.lanes))
     planes = np.resize(np.array(table, np.float32), 16).view(np.uint8).reshape(16, 4).T.tolist()
     found = [isa.lookup(constant(vector(I8, 16), plane), by_step) for plane in planes]
-    halves = zip(_zipped(*found[:2]), _zipped(*found[2:]), strict=True)
-    return [
-        step.view(I32) for low, high in halves for step in _zipped(low.view(I16), high.view(I16))
-    ]
+    halves = zip(found[0].zipped(found[1]), found[2].zipped(found[3]), strict=True)
+    return [step.view(I32) for low, high in halves for step in low.view(I16).zipped(high.view(I16))]
 
 
 class ByteLayout(Layout):
