@@ -6,6 +6,7 @@ import re
 import stat
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ import qkernels as qk
 from qkernels import bench
 from qkernels.bench import machine
 from qkernels.bench.check import Reference, Wrong
+from qkernels.bench.contender import Series
+from qkernels.bench.conversion import conversions
 from qkernels.bench.peers import ggml as ggml_peer
 from qkernels.bench.race import Settings, race
 from qkernels.bench.registry import CONTENDERS
@@ -143,6 +146,67 @@ def test_ggml_and_its_copies_compute_the_same_product(ggml, peer, name):
         assert_within_bound(copy(x), x, w, "int8")
 
 
+def test_ggml_applies_a_global_scale(ggml):
+    w, x = qk.quantize(torch.randn(128, 128), "nvfp4", global_scale=True), torch.randn(3, 128)
+    assert_within_bound(CONTENDERS["ggml"].prepare(w)(x), x, w, "int8")
+
+
+@pytest.mark.parametrize(
+    ("peer", "name"),
+    [
+        *(("onnxruntime", name) for name in ("q4_0", "q8_0", "tq2_0", "uint4g32", "uint2g64")),
+        ("onnxruntime-lut", "q2_0"),
+        ("onnxruntime-exact", "uint4g256"),
+    ],
+)
+def test_onnxruntime_holds_the_same_weight(peer, name):
+    pytest.importorskip("onnxruntime")
+    w, x = qk.random_weight((128, 3 * qk.get_format(name).block), name), torch.randn(3, 768)
+    x, contender = x[:, : w.shape[1]].contiguous(), CONTENDERS[peer]
+    assert_within_bound(contender.prepare(w).build(3)(x), x, w, contender.activations)
+
+
+def test_onnxruntime_computes_every_copy_in_its_graph(monkeypatch, tmp_path):
+    """Only one output is fetched, and the time is shared among all."""
+    ort = pytest.importorskip("onnxruntime")
+    options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    monkeypatch.setattr(ort, "SessionOptions", lambda: options)
+    call = CONTENDERS["onnxruntime"].prepare(qk.random_weight((8, 32), "q4_0")).build(5)
+    call(torch.ones(1, 32))
+    (session,) = call._sessions.values()
+    assert Path(session.end_profiling()).read_text().count("_kernel_time") == 5
+
+
+def test_a_series_time_is_shared_among_its_copies(monkeypatch):
+    clock, built = [0.0], []
+
+    def prepare(w):
+        def call(x):
+            clock[0] += built[0]
+            return dense(x, w)
+
+        return Series(lambda count: built.append(count) or call, 2**26, most=2**10)
+
+    monkeypatch.setattr(
+        time, "perf_counter", lambda: clock.__setitem__(0, clock[0] + 1e-9) or clock[0]
+    )
+    first, _ = run([bench.Contender("graph", prepare)], cache="cold")
+    assert built[0] >= 4
+    assert first.samples == pytest.approx([1] * 3)
+
+
+def test_conversions_are_measured_on_the_weights_own_values(ggml):
+    found = conversions(bench.Workload(64, 288), ["q4_0", "q4_k", "nvfp4", "int8g32"])
+    four, fp4, eight = found
+    values = bench.Workload(64, 288).dense(0)
+    error = (qk.quantize(values, "q4_0").dequantize() - values).norm() / values.norm()
+    assert (four.bits_per_weight, four.error_over_ggml) == (4.5, 1)
+    assert four.error == pytest.approx(error.item(), rel=1e-4)
+    assert fp4.import_mb_per_s > 0
+    assert (fp4.ggml_quantize_ns, eight.import_mb_per_s) == (None, None)
+
+
 def test_ggml_is_built_for_this_cpu(ggml):
     assert not CONTENDERS["ggml"].prepare(qk.random_weight((8, 32), "q4_0")).scalar
     assert ggml._is_scalar(qk.FORMATS["q4_0"], features=[])
@@ -156,7 +220,7 @@ def test_a_missing_peer_is_skipped_with_its_reason(monkeypatch):
     assert "make peers" in peer.reason
 
 
-@pytest.mark.parametrize("name", ["q4_0", "int4g128"])
+@pytest.mark.parametrize("name", ["q4_0", "int4g128", "q4_1", "uint4g64"])
 def test_torch_int4_holds_the_same_weight(name):
     w, x = qk.random_weight((128, 512), name), torch.randn(3, 512).bfloat16()
     assert_within_bound(CONTENDERS["torch-int4"].prepare(w).clone()(x), x, w)

@@ -246,6 +246,18 @@ def test_dense_tensors_of_any_shape_and_type(tmp_path):
     torch.testing.assert_close(dict(qk.load(tmp_path / "any name")), tensors, rtol=0, atol=0)
 
 
+def test_codes_that_pose_as_floats_are_not_taken_for_a_weight(tmp_path):
+    parts = {"weight": torch.ones(16, 1).bfloat16(), "weight.absmax": torch.ones(1)}
+    with pytest.raises(WeightFileError, match="quantized with bitsandbytes"):
+        qk.load(write_checkpoint(tmp_path, parts, quant_method="bitsandbytes"))["layer.weight"]
+
+
+def test_torchs_default_device_does_not_matter():
+    with torch.device("meta"):
+        weights = dict(qk.load(CHECKPOINTS / "gptqmodel-v1"))
+    assert torch.equal(weights["layer.weight"].dequantize(), weights["layer.expected"])
+
+
 def test_a_pickle_is_never_run(tmp_path):
     class Payload:
         def __reduce__(self):

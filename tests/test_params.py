@@ -15,7 +15,7 @@ from qkernels import results
 from qkernels.bench.machine import describe
 from qkernels.runner.cli import app
 from qkernels.runner.jobs import plan
-from qkernels.runner.study import Study
+from qkernels.runner.study import Study, all_studies
 
 FILE = "params/bit_scaling.yaml"
 
@@ -157,3 +157,24 @@ def test_make_passes_text_as_text(tmp_path):
     )
     assert misspelt.returncode
     assert "unknown variable SHAPE" in misspelt.stderr
+
+
+def test_a_setting_reaches_the_studies_that_know_it(project):
+    scaling, survey = all_studies(project, "quick", {"paper_formats": ["int2g64"], "seed": 3})
+    assert (scaling.values["paper_formats"], survey.values["seed"]) == (["int2g64"], 3)
+    assert "paper_formats" not in survey.values
+    with Path(FILE).open("a") as file:
+        file.write("  mine: {rounds: 7}\n")
+    assert [study.name for study in all_studies(project, "mine", {})] == ["bit_scaling"]
+
+
+def test_a_model_out_of_reach_is_skipped_unless_it_is_all_there_is(project, monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
+    outcome = CliRunner().invoke(app, ["figures", "--study", "format_survey", "--dry-run"])
+    assert outcome.exit_code == 0
+    assert re.fullmatch(r"(to run .* 4096x4096\n)+", outcome.stdout)
+    assert re.search("warning: format_survey skips a model: .*SmolLM2.*no network", outcome.stderr)
+    assert "no network" in refusal("--shapes", "owner/model")

@@ -5,6 +5,7 @@ from matplotlib.text import Text
 from samples import MACHINE, case, measurement
 
 from qkernels import plots, results
+from qkernels.bench.conversion import Conversion
 
 HOSTILE = r"<script>$\frac{$</script>"
 
@@ -79,3 +80,26 @@ def test_findings_are_computed(table):
         "Bound by memory",
     ):
         assert fact in sentence
+
+
+@pytest.fixture
+def survey(tmp_path):
+    """q4_1 is both slower and worse than q4_k."""
+    facts = {"q2_k": (1, 0.3), "q4_k": (2, 0.07), "q4_1": (3, 0.08), "q8_0": (4, 0.005)}
+    done = replace(
+        measurement(*(case("dot", ms, fmt) for fmt, (ms, _) in facts.items()), shape=HOSTILE),
+        conversions=tuple(Conversion(fmt, 4.5, error, 1) for fmt, (_, error) in facts.items()),
+    )
+    results.save(done, results.folder(tmp_path, "box", "s"))
+    return results.load(tmp_path, "s")
+
+
+def test_the_survey_names_its_frontier_and_lists_every_format(survey, tmp_path):
+    assert list(plots.frontier(survey).format) == ["q2_k", "q4_k", "q8_0"]
+    scatter, lines = plots.time_against_error(survey), plots.time_by_format(survey)
+    assert texts(scatter) & set(survey.format) == {"q2_k", "q4_k", "q8_0"}
+    labels = [label.get_text().split(",")[0] for label in lines.axes[0].get_yticklabels()]
+    assert labels == ["q8_0", "q4_k", "q4_1", "q2_k"]
+    for draw in (plots.time_against_error, plots.time_by_format):
+        assert "Nothing" in draw(survey, contenders=["ggml"]).get_supxlabel()
+        plots.save(draw(survey, width=3.3), tmp_path / "narrow")

@@ -54,6 +54,8 @@ class Settings:
     batch_rounds: int
     cache: str
     seed: int
+    probe: bool = True
+    """Whether the machine's limits are measured in this race."""
 
 
 @dataclass(frozen=True)
@@ -191,7 +193,7 @@ def race(
         if not runner.out:
             problem(runner.entry.format, runner.entry.dtype)
 
-    cases, prober = [], Prober(device, cold_bytes)
+    cases, prober = [], Prober(device, cold_bytes) if settings.probe else None
     for m, threads in ((m, t) for m, counts in settings.threads.items() for t in counts):
         torch.set_num_threads(threads or torch.get_num_threads())
         heat = [runner for runner in runners if m in runner.entry.m]
@@ -203,9 +205,8 @@ def race(
                     nmse = runner.check(x[: tokens(m)].split(m), reference)
                     lanes[i] = Lane(runner.copies, x[:m]), nmse
         turns = [partial(heat[i].turn, lane) for i, (lane, _) in lanes.items()]
-        interleave(
-            [*turns, prober.turn(threads)], settings.rounds if m == 1 else settings.batch_rounds
-        )
+        turns += [prober.turn(threads)] if prober else []
+        interleave(turns, settings.rounds if m == 1 else settings.batch_rounds)
         for i, runner in enumerate(heat):
             case = runner.case(m, threads)
             if not runner.out:
@@ -218,4 +219,4 @@ def race(
                     eager_samples=list(map(short, lane.eager_samples)),
                 )
             cases.append(case)
-    return cases, prober.limits()
+    return cases, prober.limits() if prober else []

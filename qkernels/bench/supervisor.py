@@ -4,7 +4,7 @@ import faulthandler
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -145,8 +145,11 @@ def measure(
     per_m = {m: counts(threads if m == 1 else batch_threads) for m in sizes}
     settings = Settings(device, per_m, rounds, batch_rounds, cache, seed)
     races, best = [], dict[int, Limits]()
-    for _, field in groupby(chosen, key=heat):
-        cases, limits = _supervised(list(field), workload, settings, timeout)
+    probed = set()
+    for (bits, _), field in groupby(chosen, key=heat):
+        own = replace(settings, probe=bits not in probed)
+        cases, limits = _supervised(list(field), workload, own, timeout)
+        probed.add(bits)
         races.append(cases)
         best |= {new.threads: new.best(best.get(new.threads, new)) for new in limits}
     weight = (workload.label, workload.n, workload.k, workload.origin())

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import torch
 
 from qkernels.formats.row import E2M1, E4M3, FLOAT_TYPES, Encoding, Factor, Format
@@ -139,7 +140,7 @@ def define_format(
     name: str, table: Iterable[float], *, group: int = 32, scales: torch.dtype = torch.float16
 ) -> Format:
     """Add a format whose values are a scale for each `group` weights times an entry of `table`."""
-    name, entries = name.lower(), tuple(torch.tensor(list(map(float, table))).float().tolist())
+    name, entries = name.lower(), tuple(np.fromiter(table, np.float32).tolist())
     if not re.fullmatch(r"[a-z]\w*", name, re.ASCII):
         raise ValueError(f"{name!r} cannot name a format; use letters, digits and _")
     if len(entries) not in (2, 4, 8, 16) or not all(map(math.isfinite, entries)):

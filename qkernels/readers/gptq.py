@@ -67,6 +67,7 @@ def gptq_entry(layer: Layer) -> Entry:
         bits = layer.part("qzeros", [count, -1]).shape[1] * 32 // max(n, 1)
     if bits not in _GPTQ_BITS:
         raise ValueError(f"it is GPTQ of {bits} bits; qkernels reads {_GPTQ_BITS}")
+    bits = int(bits)
     codes = layer.part("qweight", [-1, n], torch.int32)
     zeros = layer.part("qzeros", [count, words(n, bits)], torch.int32)
     k = codes.shape[0] * 32 // bits

@@ -112,7 +112,8 @@ def entries(folder: Path, names: list[str], whole: bool) -> Entries:
         }
         codes = next((own[name] for name in (*_CODES, "weight") if name in own), None)
         narrow = codes and (not codes.dtype.is_floating_point or codes.dtype.itemsize == 1)
-        if codes and narrow and (method or len(own) > 1):
+        has_state = f"{prefix}weight." in modules  # bitsandbytes', whose codes may pose as floats
+        if codes and (has_state or (narrow and (method or len(own) > 1))):
             layer = Layer(prefix[:-1], own, config)
             read = partial(_METHODS[method], layer) if method in _METHODS else None
             found[f"{prefix}weight"] = read or partial(_unreadable, method, codes)

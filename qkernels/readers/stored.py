@@ -31,7 +31,7 @@ def naming(source: object) -> Iterator[None]:
         yield
     except WeightFileError:
         raise
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise WeightFileError(f"{source}: {error}") from error
 
 

@@ -8,7 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from qkernels.readers.stored import Stored, naming
-from qkernels.weight import QuantizedWeight
+from qkernels.weight import CPU, QuantizedWeight
+
+Reader = Callable[[], QuantizedWeight | Tensor]
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class Entry:
     """A format's name, a dtype's, or a checkpoint's kind such as "gptq4"."""
     quantized: bool
     """Whether it reads as a `QuantizedWeight`."""
-    read: Callable[[], QuantizedWeight | Tensor]
+    read: Reader
     decode: Callable[[], Tensor] | None = None
     """For a type that cannot be run, but whose values can be had."""
 
@@ -47,15 +49,17 @@ class Weights(Mapping[str, QuantizedWeight | Tensor]):
         with naming(f"{self.path}: {name}"):
             return self._entries[name]()
 
+    def _read(self, name: str, how: Reader) -> QuantizedWeight | Tensor:
+        with naming(f"{self.path}: {name}"), CPU:  # whatever torch's default device is
+            return how()
+
     def __getitem__(self, name: str) -> QuantizedWeight | Tensor:
-        with naming(f"{self.path}: {name}"):
-            return self.info(name).read()
+        return self._read(name, self.info(name).read)
 
     def dequantize(self, name: str) -> Tensor:
         """The values as float32, also of those GGUF types that `matmul` cannot run."""
-        with naming(f"{self.path}: {name}"):
-            entry = self.info(name)
-            found = (entry.decode or entry.read)()
+        entry = self.info(name)
+        found = self._read(name, entry.decode or entry.read)
         return found.dequantize() if isinstance(found, QuantizedWeight) else found.float()
 
     def __contains__(self, name: object) -> bool:
