@@ -4,21 +4,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EXTRAS := lab,triton,dev
+FOR_PYTHON ?= 3.12
+DOWNLOAD = $(BIN)/python -m pip download --quiet --constraint constraints.txt --dest bundle \
+	--only-binary :all: --python-version $(FOR_PYTHON)
+BUNDLED := ipykernel loky nbconvert papermill platformdirs pydantic python-slugify ruamel.yaml
 
 # These count only on make's command line (some systems set NAME to the host's), and they reach
 # the shell as variables, so that no path or label is ever read as a command.
-OPTIONS := STUDY DEVICE SHAPES PROFILE NAME SET
+OPTIONS := STUDY DEVICE SHAPES PROFILE NAME SET ARCHIVE MINUTES
 given = $(filter command line,$(origin $1))
 $(foreach name,$(OPTIONS),$(eval unexport $(name))$(eval export QK_$(name) := $$(value $(name))))
 option = $(if $(call given,$1),--$2="$$QK_$1")
 flag = $(if $(and $(call given,$1),$(filter-out 0,$($1))),--$2)
 CHOICE = $(call option,STUDY,study) $(call option,PROFILE,profile) $(call option,NAME,name) \
 	$(call option,SET,set)
-UNKNOWN := $(filter-out $(OPTIONS) DRY_RUN FORCE PYTHON VENV,\
+UNKNOWN := $(filter-out $(OPTIONS) DRY_RUN FORCE PYTHON VENV FOR_PYTHON,\
 	$(foreach name,$(.VARIABLES),$(if $(call given,$(name)),$(name))))
 $(if $(UNKNOWN),$(error unknown variable $(UNKNOWN); the known are $(OPTIONS) DRY_RUN FORCE))
 
-.PHONY: figures report test test-all lab setup peers lock
+.PHONY: figures report campaign merge bundle test test-all lab setup peers lock
 .NOTPARALLEL:
 
 figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
@@ -27,6 +31,30 @@ figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
 
 report: $(VENV)/.installed
 	@$(BIN)/qkernels report $(CHOICE)
+
+# With a bundle, this runs on the machine's own Python and torch, and needs no network.
+CAMPAIGN = -m qkernels.runner campaign $(call option,ARCHIVE,archive) $(call option,MINUTES,minutes)
+ifneq ($(wildcard bundle/*.whl),)
+campaign: bundle/installed
+	@PYTHONPATH="$$PWD:$$PWD/bundle/installed" JUPYTER_PATH="$$PWD/bundle/installed/share/jupyter" \
+		$(PYTHON) $(CAMPAIGN)
+else
+campaign: $(VENV)/.gpu-peers
+	@$(BIN)/python $(CAMPAIGN)
+endif
+
+merge: $(VENV)/.installed
+	@$(BIN)/qkernels merge "$(if $(call given,ARCHIVE),$$QK_ARCHIVE,campaign.zip)"
+	@$(BIN)/qkernels report
+
+bundle: $(VENV)/.installed
+	$(DOWNLOAD) $(BUNDLED)
+	$(DOWNLOAD) --no-deps gguf humming-kernels
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir bundle gemlite
+
+bundle/installed: $(wildcard bundle/*.whl)
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target $@ $^
+	@touch $@
 
 test: setup $(VENV)/.oracles
 	$(BIN)/ruff check .
@@ -54,6 +82,10 @@ $(VENV)/.peers: $(VENV)/.installed
 	@echo "Building llama.cpp for this CPU: about five minutes on two cores, once."
 	@CMAKE_ARGS="-DLLAVA_BUILD=OFF $$CMAKE_ARGS" $(INSTALL) --no-binary llama-cpp-python --editable '.[peers]' \
 		|| echo "llama.cpp did not build, so its cases will be skipped. 'make peers' tries again."
+	@touch $@
+
+$(VENV)/.gpu-peers: $(VENV)/.installed
+	@$(INSTALL) --editable '.[gpu-peers]' || echo "The GPU peers did not install, so their cases will be skipped."
 	@touch $@
 
 $(VENV)/.oracles: $(VENV)/.installed

@@ -30,3 +30,4 @@ profiles:
     batch_threads: [1, all]
     batch_rounds: 12
     half_m: [1, 256]
+    tune_seconds: 120 # on a GPU, for each shape

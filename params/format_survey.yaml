@@ -8,8 +8,8 @@ shapes:
   - 4096x4096
 
 formats: [] # all of them
-# These also race with activations that are not rounded.
-exact_formats: [q4_0, q4_1, int4g128, uint4g128, affine4g64, q4_k, q6_k, q8_0, mxfp4, nf4]
+# Those of `formats` that also race with activations that are not rounded.
+also_exact: [q4_0, q4_1, int4g128, uint4g128, affine4g64, q4_k, q6_k, q8_0, mxfp4, nf4]
 
 m: [1]
 threads: [1]
@@ -23,8 +23,9 @@ profiles:
   quick:
     shapes: [HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight, 2048x2048]
     formats: [q2_k, q4_0, q4_k, q8_0, mxfp4, affine4g64]
-    exact_formats: []
+    also_exact: []
   paper:
     m: [1, 256]
     threads: [1, all]
     rounds: 20
+    tune_seconds: 300 # on a GPU, for each shape

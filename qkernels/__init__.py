@@ -2,7 +2,7 @@
 
 from qkernels.create import from_ggml, from_mlx, quantize, random_weight
 from qkernels.formats import FORMATS, Format, define_format, get_format
-from qkernels.ops import matmul
+from qkernels.ops import gather_matmul, matmul
 from qkernels.readers import load
 from qkernels.weight import QuantizedWeight
 
@@ -13,6 +13,7 @@ __all__ = [
     "define_format",
     "from_ggml",
     "from_mlx",
+    "gather_matmul",
     "get_format",
     "load",
     "matmul",

@@ -17,7 +17,8 @@ from qkernels.formats.quantizers import quantize_rows
 from qkernels.formats.quantizers.rules import NV_RANGE
 from qkernels.formats.random import random_rows
 from qkernels.formats.row import FLOAT_TYPES
-from qkernels.weight import CPU, QuantizedWeight, bands
+from qkernels.kernels.layout import bands
+from qkernels.weight import CPU, QuantizedWeight
 
 
 def _global_scales(given: Array, fmt: Format, shape: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,7 @@
 """`QuantizedWeight`: one tensor of bytes in one layout, and the format that gives them meaning."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,25 +12,13 @@ from qkernels.formats.ggml import encode_blocks, row_bytes
 from qkernels.formats.mlx import encode_arrays, mlx_twin
 from qkernels.formats.quantizers.rules import NV_RANGE
 from qkernels.kernels.choice import default_kernel, layout_for
-from qkernels.kernels.layout import Layout, allocate
+from qkernels.kernels.layout import FLOAT_BAND, Layout, allocate, bands
 
 Rows = Callable[[int, slice], Canonical]
 """(expert, rows) -> those rows in the canonical form."""
 
 CPU = torch.device("cpu")
-_FLOAT_BAND = 2**20
-"""Weights in a band that becomes floats. Pickles hold such bands, so this cannot change."""
 _BYTE_BAND = 2**22
-_BAND_ROWS = 64  # a multiple of every layout's strip
-
-
-def bands(shape: tuple[int, ...], weights: int = _FLOAT_BAND) -> Iterator[tuple[int, slice]]:
-    """(expert, rows) in pieces that stay in the cache, so that no conversion needs a full copy."""
-    *experts, n, k = shape
-    step = max(1, weights // k // _BAND_ROWS) * _BAND_ROWS
-    for expert in range(math.prod(experts)):
-        for start in range(0, n, step):
-            yield expert, slice(start, min(start + step, n))
 
 
 class QuantizedWeight:
@@ -171,5 +159,5 @@ def _unpickle(
 ) -> QuantizedWeight:
     fmt, parts = get_format(name), iter(saved)
     return QuantizedWeight.from_rows(
-        lambda *_: Canonical(fmt, *next(parts)), shape, fmt, device, band_weights=_FLOAT_BAND
+        lambda *_: Canonical(fmt, *next(parts)), shape, fmt, device, band_weights=FLOAT_BAND
     )

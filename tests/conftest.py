@@ -37,12 +37,17 @@ def _seeded_and_threads_restored():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(scope="session")
+def triton_ready():
+    pytest.importorskip("triton")
+    if not torch.cuda.is_available():
+        mend_interpreter()
+
+
 @pytest.fixture(scope="session", params=["dot", "lut", "triton"])
 def kernel(request):
     if request.param == "triton":
-        pytest.importorskip("triton")
-        if not torch.cuda.is_available():
-            mend_interpreter()
+        request.getfixturevalue("triton_ready")
     return request.param
 
 

@@ -1,8 +1,10 @@
 """Makes Triton's interpreter compute as a GPU does, where the kernel depends on it.
 
-As shipped, it does bfloat16 arithmetic on the bit patterns, and gives tf32 dots all 24 bits.
+As shipped, it does bfloat16 arithmetic on the bit patterns, gives tf32 dots all 24 bits, and rounds
+an fma twice.
 """
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -17,6 +19,7 @@ def mend_interpreter():
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     binary_op, cast, dot = builder.binary_op, builder.cast_impl, builder.create_dot
     patch_tensor = interpreter._patch_lang_tensor
+    device_call = interpreter.InterpretedFunction.__call__
 
     def wide(value):
         if value.dtype.scalar != tl.bfloat16:
@@ -39,11 +42,26 @@ def mend_interpreter():
     def mended_cast(self, value, to):
         return narrow(wide(value)) if to.scalar == tl.bfloat16 else cast(self, wide(value), to)
 
+    def mended_fma(self, a, b, c):
+        a64, b64, c64 = (wide(value).data.astype(np.float64) for value in (a, b, c))
+        exact = handle(a64 * b64 + c64, tl.float64)
+        return narrow(exact) if c.dtype.scalar == tl.bfloat16 else cast(self, exact, c.dtype)
+
+    def quick_call(function, *args, **kwargs):
+        if function.fn.__module__.startswith("qkernels"):  # the kernel has patched the language
+            return function.rewrite()(*args, **kwargs)
+        return device_call(function, *args, **kwargs)
+
     def mended_patch_tensor(tensor, scope):
         patch_tensor(tensor, scope)  # before Triton 3.9, its __index__ fails on NumPy 2.4
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.binary_op, builder.cast_impl = mended_binary_op, mended_cast
     builder.create_dot = lambda self, a, b, *rest: dot(self, tf32(wide(a)), tf32(wide(b)), *rest)
+    builder.create_fma = mended_fma
     builder.get_bf16 = lambda self, value: narrow(self.get_fp32(value))
     interpreter._patch_lang_tensor = mended_patch_tensor
+    # These two only save time. Overflow is otherwise worked out for an assertion that is off.
+    interpreter.InterpretedFunction.__call__ = quick_call
+    shared = interpreter.interpreter_builder
+    shared.options = replace(shared.options, sanitize_overflow=False)

@@ -7,10 +7,12 @@ import stat
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from numerics import assert_within_bound
+from torch._subclasses import FakeTensorMode
 
 import qkernels as qk
 from qkernels import bench
@@ -19,6 +21,7 @@ from qkernels.bench.check import Reference, Wrong
 from qkernels.bench.contender import Series
 from qkernels.bench.conversion import conversions
 from qkernels.bench.peers import ggml as ggml_peer
+from qkernels.bench.peers import ggml_cuda, pytorch
 from qkernels.bench.race import Settings, race
 from qkernels.bench.registry import CONTENDERS
 from qkernels.bench.stopwatch import interleave
@@ -205,6 +208,38 @@ def test_conversions_are_measured_on_the_weights_own_values(ggml):
     assert four.error == pytest.approx(error.item(), rel=1e-4)
     assert fp4.import_mb_per_s > 0
     assert (fp4.ggml_quantize_ns, eight.import_mb_per_s) == (None, None)
+
+
+def test_bitsandbytes_holds_the_same_weight():
+    pytest.importorskip("bitsandbytes")
+    w, x = qk.random_weight((96, 256), "nf4"), torch.randn(3, 256)
+    call = CONTENDERS["bitsandbytes"].prepare(w, dtype=x.dtype)
+    copy = call.clone()
+    for tensor in call.held:
+        tensor.zero_()
+    assert_within_bound(copy(x), x, w)
+
+
+def test_the_graphs_for_ggmls_cuda_backend_are_right_on_its_cpu_one(ggml):
+    w = qk.random_weight((128, 512), "q4_k")
+    call = CONTENDERS["ggml-cuda"].prepare(w).build(3)
+    for x in (torch.randn(2, 512), torch.randn(2, 512), torch.randn(9, 512)):
+        assert_within_bound(call(x), x, w, "int8")
+    graph = ctypes.c_void_p(call.graphs[2][1])
+    assert ggml.library().ggml_graph_n_nodes(graph) == 3 * ggml_cuda.REPEATS
+
+
+def test_tinygemm_is_given_the_shapes_that_torch_asks_for(monkeypatch):
+    """torch's fake tensors check them without a GPU."""
+    w = qk.random_weight((64, 256), "int4g128", kernel="triton")
+    with FakeTensorMode():
+        w.data = torch.empty(1, dtype=torch.uint8, device="cuda")
+        rows = SimpleNamespace(
+            codes=torch.empty(64, 256, dtype=torch.uint8),
+            line=lambda _: (torch.empty(64, 2), torch.empty(64, 2)),
+        )
+        monkeypatch.setattr(pytorch, "all_rows", lambda w: rows)
+        assert CONTENDERS["torch-int4"].prepare(w)(torch.empty(3, 256).bfloat16()).shape == (3, 64)
 
 
 def test_ggml_is_built_for_this_cpu(ggml):

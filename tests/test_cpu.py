@@ -45,7 +45,7 @@ def test_every_instruction_set(isa, kernel, fmt, request):
     if quick and not isa.features and isa.name != "like-avx512vnni" and fmt not in SLOW_SAMPLE:
         pytest.skip("portable IR compiles slowly: `make test-all` runs this")
     layout = cpu_layout(w.format, kernel)(w.format, isa.strip)
-    run, data = cpu.launcher(layout, isa), laid_out(w, layout)
+    run, data = cpu.launcher(layout, isa).matmul, laid_out(w, layout)
     for m in (2, 3, 9):
         for activations in MODES:
             x = torch.randn(m, 768)
@@ -132,7 +132,9 @@ def test_the_cache_tells_formats_apart_and_survives_damage(tmp_path, monkeypatch
 
     def load_and_check():
         for w in weights:
-            assert_within_bound(cpu.launcher(w.layout, host_isa())(x, w.data, 20, True), x, w)
+            assert_within_bound(
+                cpu.launcher(w.layout, host_isa()).matmul(x, w.data, 20, True), x, w
+            )
 
     load_and_check()
     files = {file: file.read_bytes() for file in tmp_path.iterdir()}

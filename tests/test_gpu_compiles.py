@@ -1,6 +1,5 @@
-"""The Triton kernel compiles for real GPUs. The other tests run it, interpreted if need be."""
+"""The Triton kernels' machine code, for GPUs that are not here. CI takes a sample."""
 
-import json
 import os
 import subprocess
 import sys
@@ -8,24 +7,83 @@ from itertools import cycle, product
 from pathlib import Path
 
 import pytest
-from numerics import EVERY, SAMPLE
+import torch
+from numerics import DTYPES, EVERY, SAMPLE
+
+import qkernels as qk
+from qkernels import bench
+from qkernels.bench.compiling import compiling, problem_of
+from qkernels.kernels.gpu import configs
+from qkernels.kernels.gpu.configs import GPUS, Config
 
 pytest.importorskip("triton")
 
-SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89, the least since sm_80
+CALLS = {  # M and the shape
+    "one token": (1, (8192, 8192)),
+    "decode, K past a tile": (16, (1001, 8960)),
+    "batch": (64, (4096, 4096)),
+    "prefill": (2048, (8192, 8192)),
+    "long prefill": (8192, (8192, 8192)),
+    "gathered": (1, (128, 768, 2048)),
+    "grouped": (2048, (128, 768, 2048)),
+    "backward": (64, (4096, 4096)),
+}
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-def test_compiles_to_tensor_core_code_without_spills(arch, request):
-    names = EVERY if request.config.option.all_formats else SAMPLE
-    variants = list(product(["float16", "bfloat16", "float32"], [1, 16, 64]))
-    cases = [(name, *variant) for name, variant in zip(names, cycle(variants))]
-    cases += [("q4_0", *variant) for variant in variants]
-    command = [sys.executable, Path(__file__).with_name("offline.py"), json.dumps([arch, cases])]
-    output = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
-    results = json.loads(output)
-    assert len(results) == len(cases)
-    for result in results:
-        assert result["tensor_core_steps"] > 0, result
-        assert result["spills"] == result["atomics"] == 0, result
-        assert result["shared"] <= SHARED_MEMORY, result
+def pytest_generate_tests(metafunc):
+    """Each GPU, format, call and type comes up, in turns; with --all-formats, in every pair."""
+    if "call" in metafunc.fixturenames:
+        if metafunc.config.option.all_formats:
+            pairs = [*product(EVERY, CALLS), *product(["int4g128"], [*CALLS] * 21)]
+        else:
+            pairs = list(zip(SAMPLE * 2, cycle(CALLS)))
+        cases = [(*pair, *rest) for pair, *rest in zip(pairs, cycle(GPUS), cycle(DTYPES))]
+        metafunc.parametrize(("name", "call", "gpu", "dtype"), cases, ids=str)
+
+
+def test_compiles_to_sound_code(name, call, gpu, dtype):
+    problem, experts = problem_of(qk.get_format(name), dtype, *CALLS[call], topk=8)
+    config = configs.default(problem, GPUS[gpu])
+    code = compiling(
+        gpu, problem, configs.backward(problem) if call == "backward" else config, experts
+    ).result()
+    assert code.spilled_bytes == code.atomics == 0
+    assert code.shared_bytes <= GPUS[gpu].shared_bytes
+    assert code.tensor_core_steps or code.config.kernel == "dequantize"
+    # A tile may hold under 128 bits of a narrow plane for each thread.
+    plane = problem.format.bits & -problem.format.bits
+    assert code.weight_load_bits >= min(128, code.weights * plane)
+
+
+@pytest.mark.parametrize("m", [1, 16])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_4_bit_decode_loop_keeps_its_budget(m, dtype):
+    code = bench.machine_code("int4g128", m, dtype)
+    assert code.instructions_per_weight <= 3.3
+    assert code.weight_load_bits == 128
+    assert not [name for name in code.loop if name.startswith(("STS", "LDG."))], (
+        "a wait in the loop"
+    )
+
+
+def test_hopper_prefills_on_its_own_tensor_cores():
+    code = bench.machine_code("int4g128", 2048, torch.bfloat16)
+    assert any(name.startswith("HGMMA") for name in code.loop)
+    assert not any(name.startswith("STS") for name in code.loop)
+
+
+def test_the_gates_can_fail():
+    too_wide = bench.machine_code(
+        "q8_0", 2048, gpu="sm_80", config=Config("prefill", 256, 128, 64, 4, 1)
+    )
+    assert too_wide.spilled_bytes > 0
+    thin = bench.machine_code("int1g32", config=Config("decode", 8, 32, 128, 4, 2))
+    assert thin.weight_load_bits == 32
+    assert thin.instructions_per_weight > 3.3
+
+
+def test_the_quick_launch_passes_what_tritons_own_does():
+    program = Path(__file__).with_name("recorded_launch.py")
+    subprocess.run(
+        [sys.executable, program], env=os.environ | {"TRITON_INTERPRET": "0"}, check=True
+    )

@@ -20,7 +20,23 @@ from numerics import (
 
 import qkernels as qk
 from qkernels.formats.ggml import BLOCKS
+from qkernels.kernels.gpu import configs
 from qkernels.weight import CPU
+
+
+@pytest.fixture(scope="module", params=["dot", "lut", "triton", "triton-prefill"])
+def kernel(request):
+    """The prefill kernel meets the same hazards, by taking over from the first token up."""
+    if request.param.startswith("triton"):
+        request.getfixturevalue("triton_ready")
+    if request.param != "triton-prefill":
+        yield request.param
+        return
+    from qkernels.kernels.gpu import launch
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "token_class", lambda m: configs.token_class(max(m, 32)))
+        yield "triton"
 
 
 def test_every_format_meets_its_bounds(kernel, fmt):

@@ -160,7 +160,7 @@ def test_make_passes_text_as_text(tmp_path):
 
 
 def test_a_setting_reaches_the_studies_that_know_it(project):
-    scaling, survey = all_studies(project, "quick", {"paper_formats": ["int2g64"], "seed": 3})
+    scaling, survey, _ = all_studies(project, "quick", {"paper_formats": ["int2g64"], "seed": 3})
     assert (scaling.values["paper_formats"], survey.values["seed"]) == (["int2g64"], 3)
     assert "paper_formats" not in survey.values
     with Path(FILE).open("a") as file:

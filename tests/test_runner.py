@@ -1,5 +1,6 @@
 """The whole path, from params through papermill to the report, on tiny shapes."""
 
+import os
 import re
 import signal
 import subprocess
@@ -32,6 +33,7 @@ TINY = {
     "cache": "hot",
 }
 SET = ", ".join(f"{key}: {value}" for key, value in TINY.items())
+NOT_INTERPRETING = os.environ | {"TRITON_INTERPRET": "0"}
 PLACE = Path("outputs/box/bit_scaling")
 
 
@@ -128,8 +130,9 @@ def test_every_study_runs_and_the_survey_measures_a_models_layer(project):
     save_file({"up.weight": torch.randn(64, 288) / 50}, "model.safetensors")
     chosen = SET.replace("['q4_0']", "[q4_0, q4_k, nvfp4, uint4g32], exact_formats: [q4_0]")
     command = [COMMAND, "figures", "--shapes", "model.safetensors", "--set", chosen]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run(command, capture_output=True, text=True, env=NOT_INTERPRETING)
     assert run.returncode == 0, run.stderr
+    assert not Path("outputs/box/gpu_race").exists()
     assert (PLACE / "report.html").exists()
     table = results.load(Path("outputs"), "format_survey")
     assert set(table.status) == {"timed", "skipped"}

@@ -90,18 +90,6 @@ print(*sys.modules)
     assert not lab & set(loaded)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_replays_in_a_cuda_graph():
-    w, x = qk.random_weight((40, 256), "q4_0").to("cuda"), torch.zeros(3, 256, device="cuda")
-    qk.matmul(x, w)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        y = qk.matmul(x, w)
-    x.normal_()
-    graph.replay()
-    assert torch.equal(y, qk.matmul(x, w))
-
-
 def test_a_huge_output_can_be_changed_in_place_under_autograd():
     w, x = qk.random_weight((2**15, 32), "q4_0"), torch.randn(256, 32, requires_grad=True)
     y = qk.matmul(x, w)

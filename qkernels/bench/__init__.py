@@ -1,8 +1,20 @@
 """Contenders, the check that they must pass, and the stopwatch."""
 
+from qkernels.bench.compiling import machine_code
 from qkernels.bench.contender import Bound, Contender, Unsupported
 from qkernels.bench.race import Entry, entries
 from qkernels.bench.supervisor import measure
+from qkernels.bench.tuner import tune
 from qkernels.bench.workload import Workload
 
-__all__ = ["Bound", "Contender", "Entry", "Unsupported", "Workload", "entries", "measure"]
+__all__ = [
+    "Bound",
+    "Contender",
+    "Entry",
+    "Unsupported",
+    "Workload",
+    "entries",
+    "machine_code",
+    "measure",
+    "tune",
+]

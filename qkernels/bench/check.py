@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qkernels.weight import QuantizedWeight, bands
+from qkernels.kernels.layout import bands
+from qkernels.weight import QuantizedWeight
 
 MIN_OUTPUTS = 256
 INT8_NMSE = 1e-4

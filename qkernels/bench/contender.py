@@ -29,6 +29,8 @@ class Contender:
     dtypes: tuple[torch.dtype, ...] = DTYPES
     devices: tuple[str, ...] = ("cpu", "cuda")
     ours: bool = False
+    typed: bool = False
+    """Whether `prepare` must also be told the type of x, as `dtype=`."""
 
     @classmethod
     def of(cls, fn: Callable[[Tensor, QuantizedWeight], Tensor], **limits: Any) -> Self:
@@ -48,12 +50,14 @@ class Bound:
 
     fn: Callable[..., Tensor]
     held: tuple[Tensor | QuantizedWeight, ...]
-    detail: str = ""
-    """What really runs: kernel, instruction set, version."""
+    detail: str | Callable[[Tensor], str] = ""
+    """What really runs: kernel, instruction set, version. It may depend on x."""
     scalar: bool = False
     """A fallback without vector code. It is shown, but no speedup is claimed over it."""
     own_threads: bool = True
     """Whether it may have a pool besides torch's, which would spin on into the next turn."""
+    again: "Callable[[], Bound] | None" = None
+    """Makes a copy, for an `fn` that keeps its own references to what is held."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.fn(x, *self.held)
@@ -62,8 +66,8 @@ class Bound:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.held)
 
-    def clone(self) -> Self:
-        return replace(self, held=tuple(map(_clone, self.held)))
+    def clone(self) -> "Bound":
+        return self.again() if self.again else replace(self, held=tuple(map(_clone, self.held)))
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,8 @@ class Series:
     most: int
     """Copies that one call can hold."""
     detail: str = ""
+    repeats: int = 1
+    """How often a call goes through all of them."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.build(1)(x)

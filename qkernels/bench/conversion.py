@@ -18,7 +18,8 @@ from qkernels.create import from_ggml, from_mlx, quantize
 from qkernels.formats import Format, get_format
 from qkernels.formats.ggml import BLOCKS, weights_in_block
 from qkernels.formats.mlx import is_mlx
-from qkernels.weight import QuantizedWeight, bands
+from qkernels.kernels.layout import bands
+from qkernels.weight import QuantizedWeight
 
 SAMPLE = 2**20
 """Weights on which the quantizers race. ggml takes over a second for a whole layer."""

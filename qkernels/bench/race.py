@@ -92,8 +92,9 @@ class _Runner:
     copies: list[Call] = field(default_factory=list)
     facts: dict[str, object] = field(default_factory=dict)
     nbytes: int = 0
-    products: int = 1
-    """In one call."""
+    products: int = 0
+    """In one call, if it is a `Series`."""
+    detail: str | Callable[[Tensor], str] = ""
     out: tuple[Status, str] | None = None
 
     @contextmanager
@@ -110,22 +111,21 @@ class _Runner:
             self.out = "failed", f"{type(error).__name__}: {error}"
 
     def prepare(self, w: QuantizedWeight, rotation_bytes: int) -> None:
-        prepare, start = self.entry.contender.prepare, time.perf_counter()
+        contender, start = self.entry.contender, time.perf_counter()
+        prepare = partial(
+            contender.prepare, **({"dtype": self.entry.dtype} if contender.typed else {})
+        )
         call = prepare(w)
         self.facts["prepare_seconds"] = short(time.perf_counter() - start)
-        if isinstance(call, Bound):
-            self.facts |= {"detail": call.detail, "scalar": call.scalar}
+        self.detail = call.detail if isinstance(call, Bound | Series) else ""
+        self.facts["scalar"] = isinstance(call, Bound) and call.scalar
         self.nbytes = call.nbytes if isinstance(call, Bound | Series) else w.nbytes
         # A tiny weight counts as a page, which is about what Python's objects around it take.
         count = max(1, math.ceil(rotation_bytes / max(self.nbytes, 4096)))
         if isinstance(call, Series):
             if count > call.most:
                 raise Unsupported("one graph cannot hold enough copies of a weight of this size")
-            self.copies, self.products, self.facts["detail"] = (
-                [call.build(count)],
-                count,
-                call.detail,
-            )
+            self.copies, self.products = [call.build(count)], count * call.repeats
         else:
             copy = call.clone if isinstance(call, Bound) else lambda: prepare(w.clone())
             self.copies = [copy() for _ in range(count)]
@@ -203,8 +203,10 @@ def race(
                 x, reference = problem(runner.entry.format, runner.entry.dtype)
                 with runner.guarded():
                     nmse = runner.check(x[: tokens(m)].split(m), reference)
-                    lanes[i] = Lane(runner.copies, x[:m]), nmse
-        turns = [partial(heat[i].turn, lane) for i, (lane, _) in lanes.items()]
+                    lanes[i] = Lane(runner.copies, x[:m], graph=not runner.products), nmse
+        turns: list[Callable[[], None]] = [
+            partial(heat[i].turn, lane) for i, (lane, _) in lanes.items()
+        ]
         turns += [prober.turn(threads)] if prober else []
         interleave(turns, settings.rounds if m == 1 else settings.batch_rounds)
         for i, runner in enumerate(heat):
@@ -215,7 +217,8 @@ def race(
                     case,
                     bytes=runner.nbytes + m * (k + n) * runner.entry.dtype.itemsize,
                     nmse=short(nmse),
-                    samples=[short(sample / runner.products) for sample in lane.samples],
+                    detail=runner.detail(lane.x) if callable(runner.detail) else runner.detail,
+                    samples=[short(sample / (runner.products or 1)) for sample in lane.samples],
                     eager_samples=list(map(short, lane.eager_samples)),
                 )
             cases.append(case)

@@ -1,13 +1,34 @@
 """Every contender that a params file can name."""
 
 import difflib
+import os
+from collections.abc import Callable
 from functools import partial
 
+import torch
+from torch import Tensor
+
+from qkernels.bench.compiling import problem_of
 from qkernels.bench.contender import Bound, Contender, Unsupported
-from qkernels.bench.peers import ggml, onnxruntime, pytorch
+from qkernels.bench.peers import (
+    bitsandbytes,
+    gemlite,
+    ggml,
+    ggml_cuda,
+    humming,
+    marlin,
+    onnxruntime,
+    pytorch,
+)
 from qkernels.codegen.isa import host_isa
+from qkernels.kernels.gpu import configs, tuning
+from qkernels.kernels.gpu.configs import Config, Problem
 from qkernels.ops import matmul
 from qkernels.weight import QuantizedWeight
+
+_PEERS = (ggml, onnxruntime, pytorch, bitsandbytes, gemlite, humming, marlin, ggml_cuda)
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_GPUS = ("cuda", "cpu") if INTERPRETING else ("cuda",)
 
 
 def _prepare(w: QuantizedWeight, kernel: str, activations: str) -> Bound:
@@ -16,30 +37,62 @@ def _prepare(w: QuantizedWeight, kernel: str, activations: str) -> Bound:
         w = w.pack(kernel)
     except ValueError as error:
         raise Unsupported(str(error)) from error
-    target = host_isa().name if w.device.type == "cpu" else "Triton"
+    detail = _triton_detail(w) if kernel == "triton" else f"{kernel}, {host_isa().name}, untuned"
     return Bound(
-        lambda x, w: matmul(x, w, activations=activations),
-        (w,),
-        f"{kernel}, {target}, untuned",
-        own_threads=False,
+        lambda x, w: matmul(x, w, activations=activations), (w,), detail, own_threads=False
     )
 
 
-def _ours(name: str, kernel: str, activations: str, device: str) -> Contender:
+def _problem(x: Tensor, w: QuantizedWeight) -> tuple[Problem, Config]:
+    problem, _ = problem_of(w.format, x.dtype, len(x), w.shape)
+    return problem, configs.default(problem, configs.gpu_of(w.device))
+
+
+def _triton_detail(w: QuantizedWeight, tunable: bool = True) -> Callable[[Tensor], str]:
+    from qkernels.kernels.gpu import launch
+
+    launch.forget_plans()  # another process may have tuned since
+
+    def detail(x: Tensor) -> str:
+        problem, default = _problem(x, w)
+        config = tuning.tuned(problem, w.device) if tunable else None
+        return (
+            f"{config or default}, {'tuned' if config else 'untuned'}{', interpreted' * x.is_cpu}"
+        )
+
+    return detail
+
+
+def _untuned(w: QuantizedWeight) -> Bound:
+    """The default configs, whatever the tuning table says."""
+    from qkernels.kernels.gpu.launch import Plan
+
+    w, plans = w.pack("triton"), dict[tuple[int, torch.dtype], Plan]()
+
+    def call(x: Tensor, w: QuantizedWeight) -> Tensor:
+        if (key := (len(x), x.dtype)) not in plans:
+            plans[key] = Plan(w.layout, *_problem(x, w), w.device)
+        return plans[key](x, w.data)
+
+    return Bound(call, (w,), _triton_detail(w, tunable=False), own_threads=False)
+
+
+def _ours(name: str, kernel: str, activations: str) -> Contender:
     prepare = partial(_prepare, kernel=kernel, activations=activations)
-    return Contender(name, prepare, activations, devices=(device,), ours=True)
+    return Contender(
+        name, prepare, activations, devices=_GPUS if kernel == "triton" else ("cpu",), ours=True
+    )
 
 
 CONTENDERS = {
     contender.name: contender
     for contender in [
-        _ours("dot", "dot", "int8", "cpu"),
-        _ours("lut", "lut", "int8", "cpu"),
-        _ours("dot-exact", "dot", "exact", "cpu"),
-        _ours("triton", "triton", "exact", "cuda"),
-        *ggml.CONTENDERS,
-        *onnxruntime.CONTENDERS,
-        *pytorch.CONTENDERS,
+        _ours("dot", "dot", "int8"),
+        _ours("lut", "lut", "int8"),
+        _ours("dot-exact", "dot", "exact"),
+        _ours("triton", "triton", "exact"),
+        Contender("triton-untuned", _untuned, devices=_GPUS, ours=True),
+        *(contender for peer in _PEERS for contender in peer.CONTENDERS),
     ]
 }
 

@@ -34,7 +34,9 @@ class Lane:
     The contender has been called on this input before, so nothing is left to compile.
     """
 
-    def __init__(self, copies: Sequence[Call], x: Tensor) -> None:
+    def __init__(self, copies: Sequence[Call], x: Tensor, graph: bool = True) -> None:
+        """Without `graph`, a GPU's calls are timed on the host, so they must wait for their end."""
+        self.on_device = graph and x.is_cuda
         self.x, self.copies, self.rotation = x, copies, cycle(copies)
         self.own_threads = not x.is_cuda and getattr(copies[0], "own_threads", True)
         self.calls = 1
@@ -50,7 +52,7 @@ class Lane:
             self.calls = math.ceil(TURN_SECONDS / min(seconds, self._eager(3)))
         if self.calls > 1:  # the first call only woke the threads and fetched the code
             seconds = self._eager(self.calls)
-        if self.x.is_cuda:
+        if self.on_device:
             self.eager_samples.append(seconds)
             seconds = self._on_device()
         self.samples.append(seconds)

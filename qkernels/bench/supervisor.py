@@ -17,6 +17,7 @@ import torch
 from qkernels.bench.conversion import Conversion, conversions
 from qkernels.bench.limits import Limits
 from qkernels.bench.machine import Machine, describe, free_bytes, versions
+from qkernels.bench.preparing import prepare_triton
 from qkernels.bench.race import Case, Entry, Settings, Watch, race
 from qkernels.bench.workload import Workload
 
@@ -117,6 +118,7 @@ def measure(
     seed: int = 0,
     timeout: float = 300,
     survey: Sequence[str] = (),
+    tune_seconds: float = 0,
 ) -> Measurement:
     """Check and time the entries. Those of one bit width race each other.
 
@@ -125,6 +127,8 @@ def measure(
 
     `survey` names formats whose error and conversion times are measured too. Then each format is a
     race of its own, for the copies of so many would not fit in memory together.
+
+    With `tune_seconds`, the Triton kernels are tuned for these cases first.
     """
     machine = describe(device)
 
@@ -136,6 +140,7 @@ def measure(
         raise ValueError(f"none of the chosen contenders and formats races on {device}")
     sizes = sorted({m for entry in chosen for m in entry.m})
     check_memory(workload, device, sizes[-1])
+    prepare_triton(chosen, workload, torch.device(device), tune_seconds)
 
     def counts(asked: Sequence[int | str]) -> tuple[int, ...]:
         return tuple(

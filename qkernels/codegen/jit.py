@@ -27,6 +27,10 @@ _SOURCES = hashlib.sha256(
 ).digest()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("QKERNELS_CACHE") or user_cache_path("qkernels"))
+
+
 def target_machine(isa: Isa, triple: str | None = None) -> binding.TargetMachine:
     """The architecture's baseline plus the ISA's features, so the code is the same on any CPU."""
     target = binding.Target.from_triple(triple or binding.get_process_triple())
@@ -54,7 +58,7 @@ def _object_code(generate: Callable[[], ir.Module], variant: object, isa: Isa) -
     key = hashlib.sha256(
         _SOURCES + repr((variant, isa, machine.triple, llvmlite.__version__)).encode()
     )
-    path = Path(os.environ.get("QKERNELS_CACHE") or user_cache_path("qkernels"), key.hexdigest())
+    path = cache_folder() / key.hexdigest()
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():

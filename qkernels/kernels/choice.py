@@ -12,7 +12,7 @@ from qkernels.kernels.cpu.dot import DotLayout
 from qkernels.kernels.cpu.floats import ByteLayout
 from qkernels.kernels.cpu.lut import MAX_BITS, LutLayout
 from qkernels.kernels.gpu.layout import STRIP, TritonLayout
-from qkernels.kernels.layout import Layout, Run
+from qkernels.kernels.layout import Kernels, Layout
 
 
 def default_kernel(fmt: Format, device: torch.device) -> str:
@@ -46,7 +46,7 @@ def cpu_layout(fmt: Format, kernel: str) -> type[Layout]:
 
 
 @cache
-def launcher(layout: Layout) -> Run:
+def launcher(layout: Layout) -> Kernels:
     if layout.kernel == "triton":
         from qkernels.kernels.gpu import launch  # only this path needs Triton
 

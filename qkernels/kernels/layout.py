@@ -13,10 +13,10 @@ A factor of four bits has the first half of a strip's rows in the low nibbles.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -27,10 +27,34 @@ from qkernels.codegen.copy import copy
 from qkernels.formats import Canonical, Encoding, Factor, Format
 from qkernels.formats.row import UNIT
 
-_LINE = 64
+LINE = 64
 
 Run = Callable[[Tensor, Tensor, int, bool], Tensor]
-"""A kernel: (x, the weight's bytes, N, whether activations are exact) -> y. x is not empty."""
+"""(x, the weight's bytes, N, whether activations are exact) -> y. x is not empty."""
+
+
+class Kernels(NamedTuple):
+    """All that can be done with one layout. Columns are in the order in which they are stored."""
+
+    matmul: Run
+    gather: Callable[[Tensor, Tensor, int, bool, Tensor], Tensor]
+    """Also takes the experts, int64 [T, topk]. x is [T, K] or [T, topk, K]."""
+    backward: Callable[[Tensor, Tensor, int, Tensor | None], Tensor]
+    """(the gradient of y, the weight's bytes, K, any experts) -> that of x, for each row of y."""
+
+
+FLOAT_BAND = 2**20
+"""Weights in a band that becomes floats. Pickles hold such bands, so this cannot change."""
+_BAND_ROWS = 64  # a multiple of every layout's strip
+
+
+def bands(shape: tuple[int, ...], weights: int = FLOAT_BAND) -> Iterator[tuple[int, slice]]:
+    """(expert, rows) in pieces that stay in the cache, so that no conversion needs a full copy."""
+    *experts, n, k = shape
+    step = max(1, weights // k // _BAND_ROWS) * _BAND_ROWS
+    for expert in range(math.prod(experts)):
+        for start in range(0, n, step):
+            yield expert, slice(start, min(start + step, n))
 
 
 def allocate(
@@ -41,8 +65,8 @@ def allocate(
     if device.type != "cpu" or not size:
         return torch.empty(shape, dtype=dtype, device=device)
     # NumPy, unlike torch, asks the system for huge pages: they fault and stream faster.
-    raw = np.empty(size + _LINE, np.uint8)
-    start = -raw.ctypes.data % _LINE
+    raw = np.empty(size + LINE, np.uint8)
+    start = -raw.ctypes.data % LINE
     return torch.frombuffer(raw[start : start + size].data, dtype=dtype).view(shape).detach()
 
 
@@ -100,19 +124,30 @@ class Layout(ABC):
         codes = k // UNIT * self.streams * self.share
         return codes + k // self.format.block * self.factor_bytes
 
+    @property
+    def has_line(self) -> bool:
+        return self.format.global_scale
+
     def _shared_bytes(self, k: int) -> int:
-        return _LINE * self.format.global_scale + 4 * k * self.format.permuted
+        return LINE * self.has_line + 4 * k * self.format.permuted
 
     def nbytes(self, n: int, k: int) -> int:
         return -(-n // self.rows) * self._strip_bytes(k) + self._shared_bytes(k) if n else 0
 
+    def line(self, matrix: Tensor, k: int) -> Tensor:
+        return matrix[len(matrix) - self._shared_bytes(k) :][:LINE].view(torch.float32)
+
+    def orders(self, data: Tensor, k: int) -> Tensor:
+        """int32 [..., K], for a matrix or a stack of them."""
+        return data[..., -4 * k :].view(torch.int32)
+
     def shared(self, matrix: Tensor, k: int) -> dict[str, Tensor]:
         """Views of what `Canonical.shared` holds."""
-        views, start = {}, len(matrix) - self._shared_bytes(k)
+        views = {}
         if self.format.global_scale:
-            views["global_scale"] = matrix[start : start + 4].view(torch.float32)
+            views["global_scale"] = self.line(matrix, k)[:1]
         if self.format.permuted:
-            views["order"] = matrix[-4 * k :].view(torch.int32)
+            views["order"] = self.orders(matrix, k)
         return views
 
     def _views(self, matrix: Tensor, k: int, band: slice) -> tuple[Tensor, Tensor]:
@@ -148,6 +183,8 @@ class Layout(ABC):
         (packed,) = _unpacker(type(self), self.format.bits).inverse(padded(canonical.codes))
         elements = packed.view(self.element).view(strips, self.rows, k // UNIT, -1)
         copy(codes, elements.transpose(1, 2), self._order)
+        if self.has_line and not band.start:
+            self.line(matrix, k).fill_(1)
         for name, view in self.shared(matrix, k).items():
             view.copy_(canonical.shared[name])
 

@@ -12,6 +12,7 @@ from qkernels.plots.summaries import (
     show,
     speedups,
 )
+from qkernels.plots.tokens import time_by_tokens
 
 __all__ = [
     "cases",
@@ -26,4 +27,5 @@ __all__ = [
     "speedups",
     "time_against_error",
     "time_by_format",
+    "time_by_tokens",
 ]

@@ -1,26 +1,22 @@
 """Formats side by side: time against error, and each format's time in every library."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
+from qkernels.plots.frame import PLAIN, captioned
 from qkernels.plots.selection import select
 from qkernels.plots.style import (
     LIMIT,
-    legend_entry,
     look,
-    ordered,
     paper_style,
     title,
-    with_threads,
 )
 
 _COLUMNS = 4
-_PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
 def frontier(cases: pd.DataFrame) -> pd.DataFrame:
@@ -37,32 +33,6 @@ def _points(
     return data[data.threads == data.threads.min()]
 
 
-def _frame(
-    data: pd.DataFrame, names: Mapping[str, str], size: tuple[float, float], note: str, font: float
-) -> Figure:
-    """A figure with its legend and its caption."""
-    letters = int(size[0] * 72 / font / 0.56)
-    figure = Figure(size, layout="constrained")
-    if data.empty:
-        figure.supxlabel("Nothing that was timed matches the figure's parameters.")
-        return figure
-    exact = [names.get(s, look(s)[0]) for s in data[data.activations == "exact"].series.unique()]
-    parts = [
-        with_threads(f"M={data.m.iloc[0]}", data.threads.iloc[0]),
-        f"Weights N x K, {' and '.join(data.cache.unique())} cache; medians with 95% intervals",
-        note,
-        *([f"Activations not rounded to int8: {', '.join(exact)}"] if exact else []),
-        *(["Hollow: a scalar fallback"] if data.scalar.any() else []),
-        "; ".join(data.device.unique()),
-    ]
-    caption = textwrap.fill(". ".join(parts) + ".", letters)
-    figure.supxlabel(caption, fontsize=0.9 * font, color="0.25")
-    handles = [legend_entry(s, names, linestyle="") for s in ordered(data.series)]
-    across = max(1, min(len(handles), letters // 26))
-    figure.legend(handles=handles, loc="outside upper center", ncols=across, frameon=False)
-    return figure
-
-
 def _marks(ax: Axes, cases: pd.DataFrame, y: str, font_size: float) -> None:
     for (series, scalar), points in cases.groupby(["series", "scalar"]):
         _, colour, marker = look(series)
@@ -70,7 +40,7 @@ def _marks(ax: Axes, cases: pd.DataFrame, y: str, font_size: float) -> None:
         fill = "none" if scalar else colour
         ax.plot(points.ms, points[y], marker, color=colour, ms=0.45 * font_size, mfc=fill)
     ax.set(xscale="log", xlabel="ms")
-    ax.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=_PLAIN)
+    ax.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=PLAIN)
     ax.xaxis.set_minor_formatter(NullFormatter())
 
 
@@ -91,7 +61,7 @@ def time_against_error(
     rows = max(1, -(-len(weights) // columns))
     note = "The line joins the cases that none beats in both time and error"
     with paper_style(font_size):
-        figure = _frame(data, names, (width, (36 * rows + 12) * font_size / 72), note, font_size)
+        figure = captioned(data, names, (width, (36 * rows + 12) * font_size / 72), note, font_size)
         for index, ((shape, _), cases) in enumerate(weights):
             ax = figure.add_subplot(rows, columns, index + 1, yscale="log")
             cases = cases.assign(error=100 * cases.error.clip(lower=1e-5))
@@ -105,7 +75,7 @@ def time_against_error(
                     ax.text(0.95 * case.ms, case.error, case.format, ha="right", size=small)
                     last = case.error
             ax.set_xlim(left=0.45 * cases.ms.min())
-            ax.yaxis.set(major_formatter=_PLAIN, minor_formatter=NullFormatter())
+            ax.yaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
             ax.set_title(title(names.get(shape, shape), int(width * 110 / font_size / columns)))
             ax.set_ylabel("RMS error of the weights, %" if index % columns == 0 else "")
     return figure
@@ -131,7 +101,7 @@ def time_by_format(
     height = (1.25 * len(formats) + 18) * font_size / 72
     note = "Error is the median over the weights. Grey ticks: the hardware's limit for our kernel"
     with paper_style(font_size):
-        figure = _frame(data, names, (width, height), note, font_size)
+        figure = captioned(data, names, (width, height), note, font_size)
         if data.empty:
             return figure
         ratios = [0.6, *[1] * len(weights)]
@@ -140,7 +110,7 @@ def time_by_format(
         ticks = [f"{f.Index}, {f.bits_per_weight:.2f} bits" for f in formats.itertuples()]
         first.set_yticks(range(len(formats)), ticks)
         first.set(xlabel="RMS error, %", ylim=(len(formats), -1))
-        first.xaxis.set(major_formatter=_PLAIN, minor_formatter=NullFormatter())
+        first.xaxis.set(major_formatter=PLAIN, minor_formatter=NullFormatter())
         for ax, (shape, origin) in zip(axes, weights, strict=True):
             cases = data[(data["shape"] == shape) & (data.origin == origin)]
             _marks(ax, cases, "line", font_size)

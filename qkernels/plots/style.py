@@ -14,7 +14,7 @@ from IPython.display import Image
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from qkernels.results.store import write_atomically
+from qkernels.atomic import write_atomically
 
 _PALETTE = sns.color_palette("colorblind").as_hex()
 SERIES = {  # label, colour, marker
@@ -25,6 +25,12 @@ SERIES = {  # label, colour, marker
     "triton": ("qkernels Triton", _PALETTE[0], "o"),
     "onnxruntime": ("ONNX Runtime", _PALETTE[1], "v"),
     "onnxruntime-exact": ("ONNX Runtime exact", _PALETTE[7], "<"),
+    "triton-untuned": ("qkernels Triton, untuned", _PALETTE[9], "P"),
+    "humming": ("Humming", _PALETTE[2], "^"),
+    "marlin": ("Marlin", _PALETTE[7], "<"),
+    "gemlite": ("GemLite", _PALETTE[8], ">"),
+    "bitsandbytes": ("bitsandbytes", _PALETTE[5], "p"),
+    "ggml-cuda": ("llama.cpp CUDA", _PALETTE[3], "s"),
     "torch-int4": ("torch int4", _PALETTE[4], "X"),
     "dense-float32": ("dense float32", _PALETTE[5], "D"),
     "dense-float16": ("dense float16", _PALETTE[1], "D"),

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,6 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
+from qkernels.atomic import write_atomically
 from qkernels.bench.machine import Machine
 from qkernels.bench.supervisor import Measurement
 
@@ -73,16 +73,6 @@ def folder(outputs: Path, machine: str, study: str) -> Path:
 
 def job_file(place: Path, job: str) -> Path:
     return place / "jobs" / f"{job}.json"
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def read(path: Path) -> list[Record]:

@@ -7,11 +7,14 @@ from itertools import compress
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 from tqdm import tqdm
 
 from qkernels.bench.machine import unseen_gpu
+from qkernels.bench.registry import INTERPRETING
 from qkernels.results.store import RESULTS, ResultsError, merge
+from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.jobs import Job, plan
 from qkernels.runner.params import Params, ParamsError, project_root
@@ -99,11 +102,14 @@ def figures(
     more: Set = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the jobs.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Measure finished jobs again.")] = False,
+    report: Annotated[bool, typer.Option(help="Draw the figures and write the reports.")] = True,
 ) -> None:
     """Measure what is not yet measured, then draw the figures and write the reports."""
     with _refusing():
         studies = _studies(study, profile, more, device=device, shapes=shapes, name=name)
         jobs = [job for chosen in studies for job in plan(chosen, _warn)]
+        if study and not jobs:
+            raise ParamsError("device", unseen_gpu() or f"{study} needs a GPU", COMMAND_LINE)
     if advice := unseen_gpu():
         _warn(advice)
     to_run = [force or not job.records() for job in jobs]
@@ -125,7 +131,8 @@ def figures(
         for job in jobs:
             merge(job.place, job.records())  # in case a run was killed between its two writes
             failures += _lost_cases(job)
-    _finish({job.place: job.study for job in jobs if (job.place / RESULTS).exists()}, failures)
+    drawn = {job.place: job.study for job in jobs if report and (job.place / RESULTS).exists()}
+    _finish(drawn, failures)
 
 
 @app.command()
@@ -144,3 +151,31 @@ def report(
         if not places:
             raise ResultsError("there are no stored results to draw; run `make figures` first")
     _finish(places, [])
+
+
+@app.command()
+def campaign(
+    archive: Annotated[Path, typer.Option(help="The file to leave.")] = Path("campaign.zip"),
+    minutes: Annotated[float, typer.Option(min=0.01, help="It stops by then.")] = 9.5,
+    rehearse: Annotated[
+        bool, typer.Option("--rehearse", help="On tiny shapes, interpreted.")
+    ] = False,
+) -> None:
+    """On a GPU: check the kernels, race the peers, tune, and run the studies."""
+    with _refusing():
+        if rehearse and not INTERPRETING:
+            raise ParamsError("--rehearse", "needs TRITON_INTERPRET=1", COMMAND_LINE)
+        if not rehearse and (INTERPRETING or not torch.cuda.is_available()):
+            cause = unseen_gpu() or "the campaign needs a GPU, and TRITON_INTERPRET unset"
+            raise ParamsError("device", cause, COMMAND_LINE)
+    passed = run_campaign(project_root(), archive, 60 * minutes, rehearse, typer.echo)
+    typer.echo(f"wrote {archive}")
+    raise typer.Exit(not passed)
+
+
+@app.command("merge")
+def merge_archive(archive: Path) -> None:
+    """Add a campaign's results to outputs/. `report` then draws them."""
+    with _refusing():
+        for place in merge_campaign(archive, project_root() / "outputs"):
+            typer.echo(f"merged {os.path.relpath(place)}")

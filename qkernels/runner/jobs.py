@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from qkernels.bench.machine import versions
+from qkernels.bench.registry import INTERPRETING
 from qkernels.bench.workload import Workload
+from qkernels.kernels.gpu import tuning
 from qkernels.results.store import (
     Record,
     ResultsError,
@@ -46,12 +48,18 @@ class Job:
         return []
 
 
-def _devices(asked: object) -> list[object]:
+def _devices(study: Study) -> list[object]:
     """ "auto" is the CPU and the GPUs; "cpu, cuda:1" and a list are several devices."""
-    if isinstance(asked, str) and asked.strip().lower() == "auto":
-        return ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    asked, gpus = study.values["device"], [f"cuda:{i}" for i in range(torch.cuda.device_count())]
     several = asked.split(",") if isinstance(asked, str) else asked
-    return list(several) if isinstance(several, list) and several else [asked]
+    names = list(several) if isinstance(several, list) and several else [asked]
+    words = {"auto": ["cpu", *gpus], "gpus": gpus}
+    found: list[object] = [
+        d for name in names for d in words.get(str(name).strip().lower(), [name])
+    ]
+    if study.needs_gpu and not INTERPRETING:
+        return [device for device in found if str(device).strip().lower() != "cpu"]
+    return found
 
 
 def _key(study: Study, params: Params, values: dict[str, Any], workload: Workload) -> str:
@@ -63,6 +71,8 @@ def _key(study: Study, params: Params, values: dict[str, Any], workload: Workloa
         workload.path.is_file() and workload.path.stat().st_mtime_ns,
     )
     facts = [chosen, str(workload), modified, repr(params.machine), versions(), source_hash(), code]
+    if params.machine.kind == "cuda" and not params.tune_seconds:
+        facts.append(tuning.read_table(torch.device(params.device)))
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())
     return f"{workload.n}x{workload.k}-{digest.hexdigest()[:12]}"
 
@@ -71,7 +81,7 @@ def plan(study: Study, warn: Callable[[str], None] = warnings.warn) -> list[Job]
     """Every check that can refuse a run happens here, before any job starts."""
     with study.blaming():
         chosen: dict[str, Params] = {}
-        for device in _devices(study.values["device"]):
+        for device in _devices(study):
             params = Params.of(study.values | {"device": device})
             if chosen.setdefault(params.machine_name, params).machine != params.machine:
                 raise ParamsError(

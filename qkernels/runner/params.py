@@ -56,7 +56,7 @@ def _shape_list(value: object) -> object:
 
 def _device(name: str) -> str:
     name = name.strip().lower()
-    if name == "auto":
+    if name in ("auto", "gpus"):
         return "cuda:0" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return name
@@ -115,7 +115,9 @@ class Params(_Strict):
     formats: Many[FormatName] = []
     paper_formats: Many[FormatName] = []
     exact_formats: Many[FormatName] = []
+    also_exact: Many[FormatName] = []
     contenders: Some[ContenderName] | None = None
+    dtypes: Some[Literal["float16", "bfloat16", "float32"]] = ["float16"]
     m: Some[Positive] = [1]
     half_m: Many[Positive] = []
     threads: Some[Threads] = ["all"]
@@ -124,6 +126,8 @@ class Params(_Strict):
     batch_rounds: Annotated[int, Field(gt=0, le=1000)] = 6
     cache: Literal["cold", "hot"] = "cold"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    tune_seconds: Annotated[float, Field(ge=0, le=86400)] = 0
+    timeout: Annotated[float, Field(gt=0, le=86400)] = 300
     figure: Annotated[FigureParams, _MAY_BE_BLANK] = FigureParams()
     outputs: str = "outputs"
     name: FolderName = ""
@@ -171,7 +175,7 @@ class Params(_Strict):
     def timing(self) -> dict[str, Any]:
         """The keyword arguments of `bench.measure`."""
         names = {"device", "threads", "batch_threads", "rounds", "batch_rounds", "cache", "seed"}
-        return self.model_dump(include=names)
+        return self.model_dump(include=names | {"tune_seconds", "timeout"})
 
     def check_figure(self, measuring: Collection[str] = ()) -> None:
         """The figure's machines have results, or are about to."""
@@ -209,9 +213,7 @@ class Params(_Strict):
         return found
 
     def _check_blocks(self, workload: Workload) -> None:
-        """Without `formats` all are tried, and those that do not fit are skipped."""
-        keys = ("formats", "paper_formats", "exact_formats")
-        for key in keys if not workload.path and (self.formats or self.paper_formats) else ():
+        for key in () if workload.path else ("formats", "paper_formats", "exact_formats"):
             for fmt in map(get_format, getattr(self, key)):
                 if workload.k % fmt.block:
                     raise ValueError(

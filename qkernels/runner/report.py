@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nbconvert import HTMLExporter
 
-from qkernels.results.store import write_atomically
+from qkernels.atomic import write_atomically
 from qkernels.runner.execute import execute
 from qkernels.runner.study import Study
 

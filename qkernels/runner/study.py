@@ -90,6 +90,10 @@ class Study:
                 values[key], sources[key] = values[key] | value if both else value, source
         return cls(name, notebook, values, sources, list(profiles))
 
+    @property
+    def needs_gpu(self) -> bool:
+        return bool(_defaults(self.notebook).get("device") == "gpus")
+
     @contextmanager
     def blaming(self) -> Iterator[None]:
         """Say in a ParamsError where the value at fault was set."""

@@ -18,7 +18,7 @@ from qkernels.formats import Format
 from qkernels.formats.ggml import BLOCKS, row_bytes, weights_in_block
 from qkernels.weight import QuantizedWeight
 
-_F32 = 0
+F32 = 0
 _REPACK_BUFFER_TYPE = "_Z35ggml_backend_cpu_repack_buffer_typev"
 _FEATURES = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "neon", "dotprod", "matmul_int8", "sve")
 
@@ -42,7 +42,7 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _InitParams(ctypes.Structure):
+class InitParams(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
@@ -61,7 +61,7 @@ class _Plan(ctypes.Structure):
 _T = POINTER(_Tensor)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "ggml_version": (c_char_p,),
-    "ggml_init": (c_void_p, _InitParams),
+    "ggml_init": (c_void_p, InitParams),
     "ggml_free": (None, c_void_p),
     "ggml_new_tensor_2d": (_T, c_void_p, c_int, c_int64, c_int64),
     "ggml_set_name": (_T, _T, c_char_p),
@@ -74,6 +74,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "ggml_backend_cpu_buffer_type": (c_void_p,),
     _REPACK_BUFFER_TYPE: (c_void_p,),
     "ggml_backend_alloc_ctx_tensors_from_buft": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_cpu_init": (c_void_p,),
+    "ggml_backend_alloc_ctx_tensors": (c_void_p, c_void_p, c_void_p),
+    "ggml_backend_graph_compute": (c_int, c_void_p, c_void_p),
     "ggml_backend_buffer_free": (None, c_void_p),
     "ggml_backend_tensor_set": (None, _T, c_void_p, c_size_t, c_size_t),
     "ggml_quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p),
@@ -99,7 +102,7 @@ def library() -> ctypes.CDLL:
     return lib
 
 
-def _type_id(fmt: Format, k: int) -> int:
+def type_id(fmt: Format, k: int) -> int:
     if fmt.key not in BLOCKS:
         raise Unsupported("ggml has no such type")
     if k % weights_in_block(fmt):
@@ -110,9 +113,9 @@ def _type_id(fmt: Format, k: int) -> int:
 def quantize_blocks(dense: Tensor, fmt: Format) -> Tensor:
     """ggml's own quantizer: [N, K] to uint8 [N, bytes per row]."""
     dense, (n, k) = dense.float().contiguous(), dense.shape
-    type_id = _type_id(fmt, k)
+    kind = type_id(fmt, k)
     blocks = torch.empty(n, row_bytes(fmt, k), dtype=torch.uint8)
-    library().ggml_quantize_chunk(type_id, dense.data_ptr(), blocks.data_ptr(), 0, n, k, None)
+    library().ggml_quantize_chunk(kind, dense.data_ptr(), blocks.data_ptr(), 0, n, k, None)
     return blocks
 
 
@@ -125,10 +128,10 @@ class _Product:
 
     def __init__(self, w: QuantizedWeight) -> None:
         self.lib, (self.n, self.k) = library(), w.shape
-        type_id, self.scale = _type_id(w.format, self.k), w.global_scale
-        self.context = self.lib.ggml_init(_InitParams(2**20, None, True))
+        kind, self.scale = type_id(w.format, self.k), w.global_scale
+        self.context = self.lib.ggml_init(InitParams(2**20, None, True))
         weakref.finalize(self, self.lib.ggml_free, self.context)
-        self.weight = self.lib.ggml_new_tensor_2d(self.context, type_id, self.k, self.n)
+        self.weight = self.lib.ggml_new_tensor_2d(self.context, kind, self.k, self.n)
         self.fields = self.lib.ggml_set_name(self.weight, b"weight").contents
         if self.fields.name != b"weight":
             raise Unsupported("this version of ggml lays out its tensors in an unknown way")
@@ -150,7 +153,7 @@ class _Product:
 
     def _graph(self, shape: torch.Size, threads: int) -> tuple[Any, ...]:
         lib = self.lib
-        x = lib.ggml_new_tensor_2d(self.context, _F32, self.k, shape[:-1].numel())
+        x = lib.ggml_new_tensor_2d(self.context, F32, self.k, shape[:-1].numel())
         product = inner = lib.ggml_mul_mat(self.context, self.weight, x)
         if self.scale is not None and self.scale != 1:  # llama.cpp too has a second node for it
             product = lib.ggml_scale_inplace(self.context, inner, self.scale.item())

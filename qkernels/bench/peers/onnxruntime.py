@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -10,34 +9,25 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Contender, Series, Unsupported
+from qkernels.bench.peers.common import Integers, imported, integers
 from qkernels.formats.streams import pack_stream
-from qkernels.weight import QuantizedWeight, bands
+from qkernels.weight import QuantizedWeight
 
-_BLOCK = 128
-"""With longer groups, 2-bit weights miss its kernel."""
 _MOST_NODES = 2048
 _MOST_BYTES = 2**31 - 2**20
 """Of a model, which is one protobuf message."""
 
 
-def _arrays(w: QuantizedWeight) -> list[np.ndarray]:
+def _arrays(held: Integers, bits: int) -> list[np.ndarray]:
     """The codes, the scales and, unless they are the default, the zero points."""
-    fmt, n = w.format, w.shape[0]
-    even = isinstance(fmt.table, range) and fmt.table.step == 1
-    if not even or fmt.bits not in (2, 4, 8) or fmt.offset or len(fmt.scale) > 1 or fmt.permuted:
-        raise Unsupported("MatMulNBits holds 2, 4 or 8 bits with one scale and a whole zero point")
-    parts = [w.rows(*band) for band in bands(w.shape)]
-    codes = torch.cat([pack_stream(part.codes, fmt.bits) for part in parts]).view(torch.uint8)
-    repeats = max(1, fmt.group // _BLOCK)
-    scales = torch.cat([part.product(fmt.scale) for part in parts]).repeat_interleave(repeats, 1)
-    zeros = torch.full_like(scales, -fmt.table[0], dtype=torch.uint8)
-    if fmt.zero:
-        zeros = torch.cat([part.factors["zero"] for part in parts]).repeat_interleave(repeats, 1)
-    arrays = [codes.view(n, scales.shape[1], -1), scales]
-    if zeros.ne(2 ** (fmt.bits - 1)).any():
-        padded = torch.nn.functional.pad(zeros, (0, -zeros.shape[1] % 32))
-        size = -(-zeros.shape[1] * fmt.bits // 8)
-        arrays.append(pack_stream(padded, fmt.bits).view(torch.uint8)[:, :size].contiguous())
+    arrays = [
+        pack_stream(held.codes, bits).view(torch.uint8).view(*held.scales.shape, -1),
+        held.scales,
+    ]
+    if not held.centred:
+        groups = held.zeros.shape[1]
+        packed = pack_stream(torch.nn.functional.pad(held.zeros, (0, -groups % 32)), bits)
+        arrays.append(packed.view(torch.uint8)[:, : -(-groups * bits // 8)].contiguous())
     return [array.numpy() for array in arrays]
 
 
@@ -92,19 +82,18 @@ class _Products:
 
 
 def _prepare(w: QuantizedWeight, accuracy_level: int, lookup: bool) -> Series:
-    if not (find_spec("onnxruntime") and find_spec("onnx")):
-        raise Unsupported("onnxruntime and onnx are not installed; `make peers` adds them")
-    import onnxruntime
-
-    fmt, (n, k), arrays = w.format, w.shape, _arrays(w)
+    _, version = imported("onnxruntime", "onnxruntime")
+    imported("onnx", "onnx")
+    fmt, (n, k), held = w.format, w.shape, integers(w, "MatMulNBits", (2, 4, 8), least_group=16)
+    arrays = _arrays(held, fmt.bits)
     if lookup and fmt.bits != 2:
         raise Unsupported("ONNX Runtime's table lookup is for 2 bits")
     if accuracy_level != 4 and fmt.bits != 4:
         raise Unsupported("without rounding, ONNX Runtime has a kernel for 4 bits only")
     nbytes = sum(array.nbytes for array in arrays)
-    attributes = {"K": k, "N": n, "bits": fmt.bits, "block_size": min(fmt.group, _BLOCK)}
+    attributes = {"K": k, "N": n, "bits": fmt.bits, "block_size": held.group}
     products = partial(_Products, arrays, attributes | {"accuracy_level": accuracy_level}, lookup)
-    detail = f"ONNX Runtime {onnxruntime.__version__}, accuracy_level={accuracy_level}"
+    detail = f"{version}, accuracy_level={accuracy_level}"
     return Series(products, nbytes, min(_MOST_NODES, _MOST_BYTES // nbytes), detail)
 
 

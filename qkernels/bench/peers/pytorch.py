@@ -1,17 +1,19 @@
-"""torch's dense matmul, and its int4 kernel for CPUs. Neither rounds activations."""
+"""torch's dense matmul, and its int4 kernels (tinygemm on a GPU). Neither rounds activations."""
 
+import math
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Bound, Contender, Unsupported
+from qkernels.bench.peers.common import all_rows
 from qkernels.ops import DTYPES
-from qkernels.weight import QuantizedWeight, bands
+from qkernels.weight import QuantizedWeight
 
 
 def _detail(device: torch.device) -> str:
-    target = torch.backends.cpu.get_cpu_capability().lower() if device.type == "cpu" else "cuBLAS"
+    target = torch.backends.cpu.get_cpu_capability().lower() if device.type == "cpu" else "CUDA"
     return f"torch {torch.__version__}, {target}"
 
 
@@ -32,20 +34,23 @@ def _int4(w: QuantizedWeight) -> Bound:
         raise Unsupported("torch's int4 kernel holds evenly spaced 4-bit values with one scale")
     if n % 16:
         raise Unsupported("torch's int4 kernel needs N to be a multiple of 16")
-    parts = [w.rows(*band) for band in bands(w.shape)]
-    codes = torch.cat([part.codes for part in parts]).int()
-    packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1)
-    pairs = torch.cat([torch.stack(part.line(8), dim=-1) for part in parts])
-    scales_and_zeros = pairs.transpose(0, 1).bfloat16().contiguous()
+    rows, k, on_cpu = all_rows(w), w.shape[1], w.device.type == "cpu"
+    scales_and_zeros = torch.stack(rows.line(8), dim=-1).transpose(0, 1).bfloat16().contiguous()
+    if on_cpu:
+        packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(rows.codes.int(), 1)
+    else:
+        pairs = rows.codes[:, 0::2] << 4 | rows.codes[:, 1::2]
+        packed = torch.ops.aten._convert_weight_to_int4pack(pairs, math.gcd(k // 16, 8))
+    multiply = torch._weight_int4pack_mm_for_cpu if on_cpu else torch._weight_int4pack_mm
 
     def call(x: Tensor, packed: Tensor, scales_and_zeros: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm_for_cpu(x, packed, fmt.group, scales_and_zeros)
+        return multiply(x, packed, fmt.group, scales_and_zeros)
 
     return Bound(call, (packed, scales_and_zeros), _detail(w.device), own_threads=False)
 
 
 CONTENDERS = [
-    Contender("torch-int4", _int4, dtypes=(torch.bfloat16,), devices=("cpu",)),
+    Contender("torch-int4", _int4, dtypes=(torch.bfloat16,)),
     *(
         Contender(
             str(dtype).replace("torch.", "dense-"), partial(_dense, dtype=dtype), dtypes=(dtype,)

@@ -1,1 +1,1 @@
-"""The Triton kernel. Its layout can be packed without Triton."""
+"""The Triton kernels. Their layout, configs and tuning table need no Triton."""

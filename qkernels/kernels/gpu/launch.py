@@ -1,112 +1,169 @@
-"""From a layout and a batch to the kernel's compile-time arguments and its grid."""
+"""Choosing a kernel for a call, and launching it with little Python and no synchronisation."""
 
 import math
+from collections.abc import Callable
 from functools import cache
-from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from qkernels.formats import Encoding, Factor
-from qkernels.formats.row import UNIT
-from qkernels.kernels.gpu.kernel import ENCODINGS, matmul_kernel
-from qkernels.kernels.gpu.layout import STRIP
-from qkernels.kernels.layout import Layout, Run
+from qkernels.kernels.gpu import configs, prefill, tuning
+from qkernels.kernels.gpu.configs import Config, Problem, routed, token_class
+from qkernels.kernels.gpu.decode import decode
+from qkernels.kernels.gpu.specialise import row_of, tiling_of
+from qkernels.kernels.gpu.unpack import constants_of
+from qkernels.kernels.layout import Kernels, Layout
+
+KERNELS = {
+    "decode": decode,
+    "prefill": prefill.prefill,
+    "backward": prefill.backward,
+    "dequantize": prefill.dequantize,
+}
 
 
-class Row(NamedTuple):
-    """A format's row and its layout, as plain values that Triton can specialise on."""
-
-    bits: int
-    start: int
-    middle: int
-    step: int
-    """Between the entries of a range; a small float's `over_half`; 0 for any other table."""
-    mantissa: int
-    """Its bits, if codes are small floats."""
-    long_entries: bool
-    """Whether any entry has more bits than a bfloat16."""
-    block: int
-    group: int
-    """Weights in one dot."""
-    slice: int
-    """Weights that a warp unpacks at once: a group, or the unit that holds it."""
-    factor_bytes: int
-    scale: tuple[int, ...]
-    """The start, encoding and span of each factor, end to end: Triton 3.6 cannot nest them."""
-    offset: tuple[int, ...]
-    zero: tuple[int, ...]
-    gain: int
-    global_scale: bool
-    wide: bool
-    """Whether a scale may be near the ends of float32's range."""
+@cache  # and so never freed: a CUDA graph may point to it
+def _bounds(experts: int, device: torch.device) -> Tensor:
+    return torch.arange(experts + 1, device=device)
 
 
-def tokens_in_tile(m: int) -> int:
-    return 8 if m <= 8 else 16 if m <= 16 else 32
+class Plan:
+    """One kernel, specialised for one problem on one device."""
 
+    def __init__(
+        self,
+        layout: Layout,
+        problem: Problem,
+        config: Config,
+        device: torch.device,
+        experts: int = 1,
+    ) -> None:
+        self.problem, self.config, self.experts = problem, config, experts
+        self.kernel = KERNELS[config.kernel]
+        self.options = {
+            "num_warps": config.warps,
+            "num_stages": config.stages,
+            "enable_fp_fusion": True,
+        }
+        self.constants = (problem.n, problem.k, row_of(layout), tiling_of(problem, config, experts))
+        self.table = constants_of(layout.format, device)
+        self.bounds = _bounds(experts, device)
+        across = (
+            (problem.k, config.block_k)
+            if config.kernel == "backward"
+            else (problem.n, config.block_n)
+        )
+        self.columns = math.ceil(across[0] / across[1])
+        self.compiled: Any = None
 
-@cache
-def options(layout: Layout, dtype: torch.dtype, block_m: int) -> dict[str, Any]:
-    fmt = layout.format
+    def arguments(
+        self, x: Tensor, y: Tensor, data: Tensor, m: int, ids: Tensor | None
+    ) -> tuple[int, tuple[Any, ...]]:
+        """The number of programs, and the kernel's arguments. `ids` is each pair's expert."""
+        config, pairs, starts, share = self.config, ids, None, 1
+        if config.kernel == "dequantize":
+            tiles = -(-self.problem.k // config.block_k)
+        elif ids is None:
+            tiles = -(-m // config.block_m)
+        else:
+            tiles, share = m, m * x.shape[-1] // x.numel()
+            if self.problem.route == "grouped":
+                ordered, pairs = ids.sort(stable=True)
+                starts = torch.searchsorted(ordered, self.bounds, out_int32=True)
+                tiles = m // config.block_m + min(m, self.experts + 2)  # each may have a part tile
+        rest = (self.table, pairs, starts, m, self.experts, share, *self.constants)
+        return tiles * self.columns, (x, y, data, *rest)
 
-    def stored(term: tuple[Factor, ...]) -> tuple[int, ...]:
-        facts = ((layout.places[f.name].start, ENCODINGS[f.encoding], f.span) for f in term)
-        return tuple(chain.from_iterable(facts))
+    def compile(self, arguments: tuple[Any, ...], spills: Callable[[Any], bool]) -> Any:
+        """NVIDIA's assembler may spill a word to reach a round number of registers. Then it is
+        told that it can have them all, which is not the default since fewer programs then fit."""
+        kernel = self.kernel.warmup(*arguments, grid=(1,), **self.options)
+        if kernel.metadata.target.backend == "cuda" and spills(kernel):
+            most = min(255, 2**16 // (32 * self.config.warps))
+            kernel = self.kernel.warmup(*arguments, grid=(1,), maxnreg=most, **self.options)
+        return kernel
 
-    group = min(fmt.group, 32 if dtype is torch.float32 else 128 if block_m <= 16 else 64)
-    if isinstance(fmt.table, range):
-        start, step = fmt.table.start, fmt.table.step
-    else:
-        start, step = 0, fmt.minifloat.over_half if fmt.minifloat else 0
-    row = Row(
-        bits=fmt.bits,
-        start=start - fmt.middle,
-        middle=fmt.middle,
-        step=step,
-        mantissa=fmt.minifloat.mantissa if fmt.minifloat else 0,
-        long_entries=any(math.frexp(entry)[0] * 2**8 % 1 for entry in fmt.table),
-        block=fmt.block,
-        group=group,
-        slice=max(group, UNIT),
-        factor_bytes=layout.factor_bytes,
-        scale=stored(fmt.scale),
-        offset=stored(fmt.offset),
-        zero=stored(fmt.zero),
-        gain=fmt.gain,
-        global_scale=fmt.global_scale,
-        wide=fmt.scale[0].encoding is not Encoding.F16,
-    )
-    stages = 3 if step else 1  # pipelining would pass every looked-up entry through shared memory
-    return {
-        "F": row,
-        "num_stages": stages,
-        "BLOCK_M": block_m,
-        "SLICES": 4 * group // row.slice,
-        "num_warps": 4,
-    }
+    def _launch(self, x: Tensor, y: Tensor, data: Tensor, m: int, ids: Tensor | None) -> None:
+        programs, arguments = self.arguments(x, y, data, m, ids)
+        if self.compiled is None:
+            # Nothing that Triton specialises on can change, so its look-up is needed only once.
+            interpreted = triton.knobs.runtime.interpret
+            self.compiled = self.kernel if interpreted else self.compile(arguments, _spills)
+        self.compiled[programs, 1, 1](*arguments)
 
-
-@cache
-def table_on(layout: Layout, device: torch.device) -> Tensor:
-    return torch.tensor(layout.format.table, dtype=torch.float32, device=device)
-
-
-def launcher(layout: Layout) -> Run:
-    """Activations are never rounded: on tensor cores the exact result is the fast one too."""
-
-    def run(x: Tensor, data: Tensor, n: int, exact: bool) -> Tensor:
-        if not x.is_cuda and not triton.knobs.runtime.interpret:
-            raise ValueError("the triton kernel needs a GPU, or TRITON_INTERPRET=1 on a CPU")
-        *batch, k = x.shape
-        y, m = x.new_empty(*batch, n), x.numel() // k
-        chosen = options(layout, x.dtype, tokens_in_tile(m))
-        grid = (-(-n // STRIP) * -(-m // chosen["BLOCK_M"]),)
-        table = table_on(layout, x.device)
-        with torch.cuda.device(x.get_device()):  # Triton launches on the current device
-            matmul_kernel[grid](x.contiguous(), data, table, y, m, n, k, **chosen)
+    def __call__(self, x: Tensor, data: Tensor, ids: Tensor | None = None) -> Tensor:
+        index = x.get_device()
+        if index >= 0 and index != torch.cuda.current_device():  # where Triton launches
+            with torch.cuda.device(index):
+                return self(x, data, ids)
+        x, (*_, n, k, _) = _aligned(x), self.problem
+        if self.config.kernel == "dequantize":
+            self._launch(x, dense := x.new_empty(n, k), _aligned(data), 1, None)
+            with torch.autocast(x.device.type, enabled=False):
+                return torch.nn.functional.linear(x, dense)
+        width = k if self.config.kernel == "backward" else n
+        y = x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), width)
+        m = y.numel() // width
+        if m >= 2**31:
+            raise ValueError(f"one call takes under 2^31 tokens, not {m}")
+        self._launch(x, y, _aligned(data), m, None if ids is None else ids.contiguous().view(-1))
         return y
 
-    return run
+
+def _spills(kernel: Any) -> bool:
+    kernel[1, 1, 1]  # loads it, and launches nothing
+    return bool(kernel.n_spills)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+@cache
+def plan(
+    layout: Layout, problem: Problem, device: torch.device, experts: int, backward: bool
+) -> Plan:
+    if device.type != "cuda" and not triton.knobs.runtime.interpret:
+        raise ValueError("the triton kernel needs a GPU, or TRITON_INTERPRET=1 on a CPU")
+    if backward:
+        return Plan(layout, problem, configs.backward(problem), device, experts)
+    config = tuning.tuned(problem, device) or configs.default(problem, configs.gpu_of(device))
+    return Plan(layout, problem, config, device, experts)
+
+
+@cache
+def _plain(
+    layout: Layout, dtype: torch.dtype, m: int, n: int, k: int, device: torch.device
+) -> Plan:
+    """As `plan`, with a key that is quick to hash."""
+    return plan(layout, Problem(layout.format, dtype, m, n, k), device, 1, False)
+
+
+def forget_plans() -> None:
+    """So that the next calls read the tuning table again."""
+    plan.cache_clear()
+    _plain.cache_clear()
+
+
+def launcher(layout: Layout) -> Kernels:
+    """Activations are never rounded: on tensor cores the exact result is the fast one too."""
+
+    def matmul(x: Tensor, data: Tensor, n: int, exact: bool) -> Tensor:
+        k = x.shape[-1]
+        return _plain(layout, x.dtype, token_class(x.numel() // k), n, k, x.device)(x, data)
+
+    def gather(x: Tensor, data: Tensor, n: int, exact: bool, ids: Tensor) -> Tensor:
+        problem = routed(layout.format, x.dtype, n, x.shape[-1], ids.numel(), len(data))
+        return plan(layout, problem, x.device, len(data), False)(x, data, ids)
+
+    def backward(grad: Tensor, data: Tensor, k: int, ids: Tensor | None) -> Tensor:
+        n = grad.shape[-1]
+        problem = Problem(layout.format, grad.dtype, token_class(grad.numel() // n), n, k)
+        if ids is not None:
+            problem = routed(layout.format, grad.dtype, n, k, ids.numel(), len(data))
+        return plan(layout, problem, grad.device, len(data), True)(grad, data, ids)
+
+    return Kernels(matmul, gather, backward)

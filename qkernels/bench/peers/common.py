@@ -1,0 +1,68 @@
+"""What several peers need: their library, and a weight as plain integers and scales."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from importlib import import_module, metadata
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qkernels.bench.contender import Bound, Contender, Unsupported
+from qkernels.formats import Canonical
+from qkernels.kernels.layout import bands
+from qkernels.weight import QuantizedWeight
+
+
+def imported(module: str, package: str) -> tuple[Any, str]:
+    """The module, and its package's name and version."""
+    try:
+        version = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        raise Unsupported(f"{package} is not installed") from None
+    return import_module(module), f"{package} {version}"
+
+
+def all_rows(w: QuantizedWeight) -> Canonical:
+    parts = [w.rows(*band) for band in bands(w.shape)]
+    factors = {name: torch.cat([p.factors[name] for p in parts]) for name in parts[0].factors}
+    return Canonical(w.format, torch.cat([p.codes for p in parts]), factors, parts[0].shared)
+
+
+class Integers(NamedTuple):
+    """`scales * (codes - zeros)`"""
+
+    codes: Tensor
+    """uint8 [N, K]"""
+    scales: Tensor
+    """float32 [N, groups]"""
+    zeros: Tensor
+    """uint8 [N, groups]"""
+    centred: bool
+    """Whether every zero point is the middle code."""
+    group: int
+
+
+def integers(
+    w: QuantizedWeight, peer: str, bits: Collection[int], least_group: int = 32
+) -> Integers:
+    """Groups of over 128 are split, which keeps them on every peer's fast path."""
+    fmt = w.format
+    even = isinstance(fmt.table, range) and fmt.table.step == 1
+    simple = even and not fmt.offset and len(fmt.scale) == 1 and not fmt.permuted
+    if not simple or fmt.bits not in bits or fmt.group < least_group:
+        widths = ", ".join(map(str, bits))
+        raise Unsupported(f"{peer} holds integers of {widths} bits, a scale and a whole zero point")
+    rows, group = all_rows(w), min(fmt.group, 128)
+    scales = rows.product(fmt.scale)
+    zeros = rows.factors.get("zero", torch.full_like(scales, -fmt.table[0], dtype=torch.uint8))
+    scales, zeros = (part.repeat_interleave(fmt.group // group, 1) for part in (scales, zeros))
+    return Integers(rows.codes, scales, zeros, bool(zeros.eq(2 ** (fmt.bits - 1)).all()), group)
+
+
+def for_half_types(name: str, prepare: Callable[..., Bound]) -> Contender:
+    """A GPU peer whose packed weight depends on the type of x."""
+    halves = (torch.float16, torch.bfloat16)
+    return Contender(
+        name, partial(prepare, dtype=halves[0]), "exact", halves, ("cuda",), typed=True
+    )

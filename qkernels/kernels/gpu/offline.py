@@ -1,0 +1,107 @@
+"""Compiling a kernel for a GPU that is not here, and reading its machine code.
+
+This replaces Triton's driver, so it runs only in a process of its own: see `bench.machine_code`.
+"""
+
+import re
+import subprocess
+from collections import Counter
+from tempfile import NamedTemporaryFile
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from qkernels.kernels.gpu.code import TENSOR_CORE, MachineCode
+from qkernels.kernels.gpu.configs import Config, Problem
+from qkernels.kernels.gpu.launch import Plan
+from qkernels.kernels.gpu.layout import STRIP, TritonLayout
+
+_SASS = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
+
+
+def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> Any:
+    target = (
+        GPUTarget("hip", gpu, 64) if gpu.startswith("gfx") else GPUTarget("cuda", int(gpu[3:]), 32)
+    )
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: gpu,  # Triton keeps a target for each device
+            get_current_stream=lambda device: 0,
+        )
+    )
+    cpu, x = torch.device("cpu"), torch.empty(1, 32, dtype=problem.dtype)
+    plan = Plan(TritonLayout(problem.format, STRIP), problem, config, cpu, experts)
+    ids = None if problem.route == "plain" else torch.zeros(1, dtype=torch.int64)
+    _, arguments = plan.arguments(x, x, x.view(torch.uint8), 1, ids)
+    return plan.compile(arguments, lambda kernel: _usage(kernel)[1] > 0)
+
+
+def _main_loop(lines: list[tuple[str, str, str | None]]) -> Counter[str]:
+    """From (label, instruction, label jumped to). A kernel without such a loop counts whole."""
+    labels = {label: index for index, (label, _, _) in enumerate(lines) if label}
+    jumps = ((labels.get(to or "", index), index) for index, (_, _, to) in enumerate(lines))
+    loops = [[name for _, name, _ in lines[start : end + 1]] for start, end in jumps if start < end]
+    with_steps = [loop for loop in loops if any(map(TENSOR_CORE.match, loop))]
+    innermost = sorted(with_steps, key=len)[:1] or [[name for _, name, _ in lines]]
+    return Counter(filter(None, innermost[0]))
+
+
+def _dump(kernel: Any, what: str) -> str:
+    with NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, what, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _usage(kernel: Any) -> tuple[int, int]:
+    """Registers, and bytes of stack."""
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "-res-usage"))[0]
+    return int(registers), int(stack)
+
+
+def _nvidia(kernel: Any) -> tuple[int, int, str, Counter[str]]:
+    text = _dump(kernel, "-sass")
+    lines = [
+        (hex(int(at, 16)), name, rest.split()[-1] if name.startswith("BRA") else None)
+        for at, name, rest in _SASS.findall(text)
+    ]
+    return *_usage(kernel), re.sub(r"\s*/\* 0x\w+ \*/", "", text), _main_loop(lines)
+
+
+def _amd(kernel: Any) -> tuple[int, int, str, Counter[str]]:
+    text = kernel.asm["amdgcn"]
+    registers, scratch = (
+        int(re.findall(rf"\.{name}:\s+(\d+)", text)[0])
+        for name in ("vgpr_count", "private_segment_fixed_size")
+    )
+    found = re.findall(r"^(?:(\.LBB\w+):|\t([a-z]\w+)(?: (\.LBB\w+))?)", text, re.MULTILINE)
+    return registers, scratch, text, _main_loop(found)
+
+
+def _weight_load_bits(ttgir: str) -> int:
+    """Codes are the only int32 that are loaded in four dimensions, along the last."""
+    layouts = dict(re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[([\d, ]+)\]", ttgir))
+    codes = r"tensor<(?:\d+x){3}(?!1x)\d+x(?:!tt\.ptr<i32>|i32), (#\w+)>"
+    loads = re.findall(rf"(?:tt\.load|copy_global_to_local|buffer_load).*?{codes}", ttgir)
+    return 32 * min(4, *(int(layouts.get(name, "1").split(",")[-1]) for name in loads))
+
+
+def machine_code(gpu: str, problem: Problem, config: Config, experts: int) -> MachineCode:
+    kernel, is_amd = _compiled(gpu, problem, config, experts), gpu.startswith("gfx")
+    registers, spilled, assembly, loop = (_amd if is_amd else _nvidia)(kernel)
+    return MachineCode(
+        *(gpu, problem, config),
+        registers,
+        spilled,
+        kernel.metadata.shared,
+        len(re.findall(r"\b(?:ATOMG?|REDG?|\w+_atomic_\w+)\b", assembly)),
+        dict(loop.most_common()),
+        config.block_n * config.block_k / (config.warps * (64 if is_amd else 32)),
+        _weight_load_bits(kernel.asm["ttgir"]),
+        assembly,
+    )

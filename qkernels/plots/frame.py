@@ -1,0 +1,41 @@
+"""A figure's legend and caption, from the cases that it shows."""
+
+import textwrap
+from collections.abc import Mapping
+
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from qkernels.plots.style import legend_entry, look, ordered, with_threads
+
+PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+
+
+def captioned(
+    data: pd.DataFrame, names: Mapping[str, str], size: tuple[float, float], note: str, font: float
+) -> Figure:
+    letters = int(size[0] * 72 / font / 0.56)
+    figure = Figure(size, layout="constrained")
+    if data.empty:
+        figure.supxlabel("Nothing that was timed matches the figure's parameters.")
+        return figure
+    exact = [names.get(s, look(s)[0]) for s in data[data.activations == "exact"].series.unique()]
+    parts = [
+        with_threads(f"M={', '.join(map(str, sorted(set(data.m))))}", data.threads.iloc[0]),
+        f"Weights N x K, {' and '.join(data.cache.unique())} cache; medians with 95% intervals",
+        note,
+        *(
+            [f"Activations not rounded to int8: {', '.join(exact)}"]
+            if exact and len(exact) < data.series.nunique()
+            else []
+        ),
+        *(["Hollow: a scalar fallback"] if data.scalar.any() else []),
+        "; ".join(data.device.unique()),
+    ]
+    caption = textwrap.fill(". ".join(parts) + ".", letters)
+    figure.supxlabel(caption, fontsize=0.9 * font, color="0.25")
+    handles = [legend_entry(s, names, linestyle="") for s in ordered(data.series)]
+    across = max(1, min(len(handles), letters // 26))
+    figure.legend(handles=handles, loc="outside upper center", ncols=across, frameon=False)
+    return figure

@@ -1,0 +1,3 @@
+from qkernels.runner.cli import app
+
+app()

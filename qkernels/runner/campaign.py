@@ -1,0 +1,159 @@
+"""All that needs a GPU, most valuable first, within a time limit. It leaves one archive."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+
+from qkernels.atomic import write_atomically
+from qkernels.bench.machine import describe, versions
+from qkernels.kernels.gpu import tuning
+from qkernels.results.store import RESULTS, ResultsError, check_hardware, merge, read
+
+SUMMARY = "campaign.json"
+_MEMBER = re.compile(rf"outputs/(\w[\w.+-]*)/(\w[\w.+-]*)/{re.escape(RESULTS)}")
+_MOST_BYTES = 2**28
+_GPU_TESTS = [f"tests/test_{name}.py" for name in ("matmul", "gather", "triton")]
+_TINY = "m: [1], threads: [1], rounds: 1, cache: hot, formats: [int4g128]"
+
+
+class Step(NamedTuple):
+    name: str
+    until: float
+    """The share of the time by which it must be over. What one leaves, the next may use."""
+    arguments: list[str]
+
+
+def _steps(folder: Path, seconds: float, rehearsal: bool) -> list[Step]:
+    def study(name: str, settings: str, *arguments: str) -> list[str]:
+        if rehearsal:
+            only = "dtypes: [float16]" if name == "gpu_race" else "contenders: [dot]"
+            settings, arguments = f"{settings}, {_TINY}, {only}", ("--shapes", "256x128")
+        everything = f"outputs: {json.dumps(str(folder / 'outputs'))}, timeout: 60, {settings}"
+        device = ("--device", "cpu" if rehearsal else "cuda:0")
+        command = ("-m", "qkernels.runner", "figures", "--no-report", "--study", name, *device)
+        return [*command, "--set", everything, *arguments]
+
+    workers = 0 if rehearsal else min(14, describe("cpu").threads)
+    which = "triton and global_scale" if rehearsal else "triton"
+    tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(workers), "-k", which, *_GPU_TESTS]
+    tuned = f"tune_seconds: {1 if rehearsal else round(seconds / 25)}"
+    return [
+        Step("conformance", 0.25, tests),
+        Step("race", 0.45, study("gpu_race", "tune_seconds: 0", "--shapes", "8192x8192")),
+        Step("tuning", 0.85, study("gpu_race", tuned)),
+        Step("bit_scaling", 0.93, study("bit_scaling", "tune_seconds: 0")),
+        Step(
+            "format_survey", 1, study("format_survey", "tune_seconds: 0", "--shapes", "8192x8192")
+        ),
+    ]
+
+
+def _run(step: Step, log: Path, root: Path, deadline: float) -> str:
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    with log.open("wb") as output:
+        command = [sys.executable, *step.arguments]
+        process = psutil.Popen(command, cwd=root, env=environment, stdout=output, stderr=output)
+    try:
+        return "failed" if process.wait(max(0, deadline - time.monotonic())) else "passed"
+    except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
+        return "out of time"
+    finally:
+        with suppress(psutil.NoSuchProcess):  # kernels and workers have sessions of their own
+            for member in [*process.children(recursive=True), process]:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+def _archive(folder: Path, summary: dict[str, Any], archive: Path) -> None:
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as bundle:
+        bundle.writestr(SUMMARY, json.dumps(summary, indent=1) + "\n")
+        for path in sorted([*folder.glob("*.log"), *folder.glob(f"outputs/*/*/{RESULTS}")]):
+            bundle.write(path, path.relative_to(folder).as_posix())
+    write_atomically(archive, content.getvalue())
+
+
+def run_campaign(
+    root: Path, archive: Path, seconds: float, rehearsal: bool, say: Callable[[str], None]
+) -> bool:
+    """Whether no step failed. Work goes on in a folder beside the archive, and resumes from it."""
+    start, folder = time.monotonic(), archive.absolute().with_name(f"{archive.name}.work")
+    device = torch.device("cpu" if rehearsal else "cuda:0")
+    machine = describe(str(device))
+    summary: dict[str, Any] = {
+        "rehearsal": rehearsal,
+        "name": machine.slug,
+        "machine": asdict(machine),
+    }
+    summary |= {"versions": versions(), "steps": {}}
+    folder.mkdir(parents=True, exist_ok=True)
+    for step in _steps(folder, seconds, rehearsal):
+        began, log = time.monotonic(), folder / f"{step.name}.log"
+        try:
+            status = _run(step, log, root, start + step.until * seconds)
+            counts = re.findall(
+                r"(\d+) (passed|failed|skipped|errors?)\b", log.read_text(errors="replace")[-200:]
+            )
+            facts = {"status": status, "seconds": round(time.monotonic() - began)}
+            summary["steps"][step.name] = facts | {what: int(count) for count, what in counts}
+            say(f"{step.name}: {status} after {facts['seconds']} s")
+        finally:
+            _archive(folder, summary | {"tuning": tuning.read_table(device)}, archive)
+    return all(step["status"] != "failed" for step in summary["steps"].values())
+
+
+def _members(archive: Path) -> Iterator[tuple[str, bytes]]:
+    try:
+        with zipfile.ZipFile(archive) as bundle:
+            if sum(member.file_size for member in bundle.infolist()) > _MOST_BYTES:
+                raise ResultsError(f"{archive} unpacks to over {_MOST_BYTES >> 20} MiB")
+            yield from ((name, bundle.read(name)) for name in bundle.namelist())
+    except (OSError, zipfile.BadZipFile) as error:
+        raise ResultsError(f"{archive} cannot be read as a campaign's archive: {error}") from error
+
+
+def merge_campaign(archive: Path, outputs: Path) -> list[Path]:
+    """The folders that gained results. Nothing is written unless all of the archive is sound."""
+    members, found = dict(_members(archive)), {}
+    try:
+        summary = json.loads(members[SUMMARY])
+        name, rehearsal = summary["name"], summary["rehearsal"]
+    except (KeyError, ValueError, TypeError):
+        raise ResultsError(f"{archive} has no readable {SUMMARY}") from None
+    if rehearsal:
+        raise ResultsError(f"{archive} is a rehearsal: an interpreter's times are not results")
+    if not _MEMBER.fullmatch(f"outputs/{name}/study/{RESULTS}") or "/" in name:
+        raise ResultsError(f"{archive} names its machine {name!r}, which cannot name a folder")
+    with TemporaryDirectory() as scratch:
+        for member, content in members.items():
+            if match := _MEMBER.fullmatch(member):
+                (copy := Path(scratch, RESULTS)).write_bytes(content)
+                try:
+                    found[outputs / match[1] / match[2]] = read(copy)
+                except ResultsError as error:
+                    raise ResultsError(
+                        str(error).replace(str(copy), f"{archive}: {member}")
+                    ) from None
+    for place, records in found.items():
+        for record in records:
+            check_hardware(place, record.measurement.machine)
+    for place, records in found.items():
+        merge(place, records)
+    write_atomically(
+        outputs / name / SUMMARY, members[SUMMARY]
+    )  # the logs name folders, and stay out
+    return list(found)

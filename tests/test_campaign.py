@@ -1,0 +1,133 @@
+"""The GPU campaign, rehearsed in the interpreter, and the merging of its archive."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import papermill
+import psutil
+import pytest
+import torch
+from samples import MACHINE, case, measurement
+from typer.testing import CliRunner
+
+from qkernels import results
+from qkernels.runner import campaign
+from qkernels.runner.cli import app
+
+ROOT = Path(__file__).parents[1]
+GPU = replace(MACHINE, kind="cuda", name="Test GPU", threads=0)
+MEMBER = "outputs/test-gpu/gpu_race/results.json"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="rehearses without a GPU")
+def test_the_rehearsal(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "sitecustomize.py").write_text("import interpreter\ninterpreter.mend_interpreter()")
+    paths = os.pathsep.join(map(str, [tmp_path, ROOT / "tests", ROOT]))
+    archive = tmp_path / "a campaign.zip"
+    run = subprocess.run(
+        [sys.executable, "-m", "qkernels.runner", "campaign", "--rehearse", "--archive", archive],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": paths, "QKERNELS_CACHE": str(tmp_path / "cache")},
+    )
+    with zipfile.ZipFile(archive) as bundle:
+        assert run.returncode == 0, [
+            bundle.read(n)[-2000:] for n in bundle.namelist() if "log" in n
+        ]
+        bundle.extractall(tmp_path)
+    summary = json.loads((tmp_path / "campaign.json").read_text())
+    assert [step["status"] for step in summary["steps"].values()] == ["passed"] * 5
+    assert summary["steps"]["conformance"]["passed"] > 0
+    assert len(summary["tuning"]) == 1
+    timed = results.load(tmp_path / "outputs", "gpu_race").query("status == 'timed'")
+    details = timed.set_index("contender").detail
+    assert details["triton"].endswith(", tuned, interpreted")
+    assert details["triton-untuned"].endswith(", untuned, interpreted")
+    refused = CliRunner().invoke(app, ["merge", str(archive)])
+    assert (refused.exit_code, "is a rehearsal" in refused.stderr) == (2, True)
+
+
+def test_a_step_that_overruns_is_killed_and_the_next_one_runs(tmp_path, monkeypatch):
+    sleeper = """import subprocess, time
+print(subprocess.Popen(["sleep", "99"], start_new_session=True).pid)
+time.sleep(99)"""
+    steps = [campaign.Step("slow", 0.05, ["-c", sleeper]), campaign.Step("bad", 1, ["-c", "1/0"])]
+    monkeypatch.setattr(campaign, "_steps", lambda *_: steps)
+    said = []
+    assert not campaign.run_campaign(tmp_path, tmp_path / "c.zip", 60, True, said.append)
+    assert [line.split(" after")[0] for line in said] == ["slow: out of time", "bad: failed"]
+    with zipfile.ZipFile(tmp_path / "c.zip") as bundle:
+        assert b"ZeroDivisionError" in bundle.read("bad.log")
+        child = int(bundle.read("slow.log"))
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
+
+
+@pytest.fixture
+def archive(project, tmp_path):
+    """Writes an archive of made-up results, with other members as given."""
+    on_gpu = {"threads": 0, "activations": "exact", "dtype": "bfloat16"}
+    times = {"triton": 1, "humming": 3, "gemlite": 4, "dense-bfloat16": 5}
+    cases = [
+        case(name, ms * (1 + m / 100), fmt, m=m, bits=int(fmt[3]), **on_gpu)
+        for name, ms in times.items()
+        for fmt in ("int4g128", "int2g128")
+        for m in (1, 16, 2048)
+    ]
+    results.save(measurement(*cases, machine=GPU), tmp_path / "made")
+    summary = json.dumps({"name": "test-gpu", "rehearsal": False})
+    sound = {"campaign.json": summary, MEMBER: (tmp_path / "made/results.json").read_bytes()}
+
+    def write(changes=()):
+        with zipfile.ZipFile("campaign.zip", "w") as bundle:
+            for name, content in (sound | dict(changes)).items():
+                bundle.writestr(name, content)
+        return CliRunner().invoke(app, ["merge", "campaign.zip"])
+
+    write.results = sound[MEMBER]
+    return write
+
+
+def test_merging_twice_is_merging_once_and_the_report_draws(archive, project):
+    outside = {f"outputs/../{name}/results.json": archive.results for name in ("x", "../x")}
+    assert archive(outside).exit_code == 0
+    before = Path(MEMBER).read_bytes()
+    assert archive().exit_code == 0
+    assert Path(MEMBER).read_bytes() == before
+    assert [path.parent.name for path in project.rglob("results.json")] == ["gpu_race"]
+    assert CliRunner().invoke(app, ["report"]).exit_code == 0
+    report = "".join(Path(MEMBER).with_name("report.html").read_text().split())
+    for target in (
+        "thebestpeer</td><td>1.0</td><td>3.0",
+        "Humming</td><td>2.0</td><td>3.0",
+        "bfloat16</td><td>0.9</td><td>5.0",
+    ):
+        assert target in report
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"campaign.json": "{"}, "no readable campaign.json"),
+        ({"campaign.json": '{"name": "../x", "rehearsal": false}'}, "cannot name a folder"),
+        ({"outputs/z/s/results.json": "{}"}, "campaign.zip: outputs/z/s/results.json is damaged"),
+    ],
+)
+def test_a_bad_archive_is_named_and_changes_nothing(archive, changes, message):
+    outcome = archive(changes)
+    assert (outcome.exit_code, message in outcome.stderr) == (2, True), outcome.stderr
+    assert not Path("outputs").exists()
+
+
+def test_the_kernel_code_notebook_runs(project):
+    pytest.importorskip("triton")
+    done = papermill.execute_notebook(
+        "notebooks/kernel_code.ipynb", None, {"formats": ["int4g128"]}
+    )
+    shown = str([cell.outputs for cell in done.cells if cell.cell_type == "code"])
+    assert "instructions_per_weight" in shown
+    assert "HMMA" in shown

@@ -1,0 +1,145 @@
+"""What is particular to the Triton kernels: their tilings, and the tuner. On a GPU, if any."""
+
+import contextlib
+import json
+
+import pytest
+import torch
+from numerics import DTYPES, assert_within_bound, multiply, nmse, packed
+
+import qkernels as qk
+from qkernels import bench
+from qkernels.bench.compiling import problem_of
+from qkernels.bench.stopwatch import Lane
+from qkernels.kernels.gpu import configs, tuning
+
+pytest.importorskip("triton")
+
+from triton.runtime.errors import OutOfResources
+
+from qkernels.kernels.gpu import launch
+
+on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture
+def weight(triton_ready):
+    return lambda shape, name="int4g128": packed(qk.random_weight(shape, name), "triton")
+
+
+@pytest.fixture
+def own_table(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
+    launch.forget_plans()
+    yield
+    launch.forget_plans()
+
+
+@pytest.mark.parametrize(("m", "index"), [(m, i) for m in (7, 30, 260) for i in range(3)])
+def test_every_tiling_that_the_tuner_may_choose(weight, m, index):
+    w, x = weight((136, 288), "q4_0"), torch.randn(m, 288).bfloat16()
+    problem, _ = problem_of(w.format, x.dtype, m, w.shape)
+    tried = configs.candidates(problem, configs.gpu_of(w.device))
+    for config in [config for config in tried if config.stages in (1, 3)][index::3]:
+        plan = launch.Plan(w.layout, problem, config, w.device)
+        with contextlib.suppress(OutOfResources):
+            assert_within_bound(plan(x.to(w.device), w.data).cpu(), x, w)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_1", "q6_k", "affine4g64:float32", "mxfp8"])
+@pytest.mark.parametrize("m", [1, 40])
+def test_weights_too_large_for_float16(triton_ready, name, m):
+    w = packed(qk.quantize((torch.rand(64, 256) - 0.1) * 3e5, name), "triton")
+    x = (torch.randn(m, 256) * 1e-3).half()
+    assert nmse(multiply(x, w), x.double() @ w.dequantize().cpu().double().T) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "uint4g32:permuted", "nvfp4"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_gradient(weight, name, dtype):
+    w = weight((70, 256), name)
+    x = torch.randn(2, 9, 256).to(w.device, dtype).requires_grad_()
+    grad = torch.randn(2, 9, 70).to(w.device, dtype)
+    qk.matmul(x, w).backward(grad)
+    assert nmse(x.grad, grad.double() @ w.dequantize().double()) <= max(
+        1e-10, torch.finfo(dtype).eps ** 2
+    )
+
+
+@pytest.mark.parametrize("m", [1, 40])
+def test_the_same_bits_every_time(weight, m):
+    w, x = weight((64, 2048)), torch.randn(m, 2048).half()
+    first = multiply(x, w)
+    assert all(torch.equal(multiply(x, w), first) for _ in range(100 if w.data.is_cuda else 2))
+
+
+@pytest.mark.parametrize("shape", [(256, 256), (4, 256, 256)])
+def test_tuning_is_remembered_and_used(weight, own_table, monkeypatch, shape):
+    """The clock is rigged for one config, and a faster one is broken."""
+    w = weight(shape)
+    problem, experts = problem_of(w.format, torch.half, 2, shape)
+    default, broken, best, *_ = tried = configs.candidates(problem, configs.gpu_of(w.device))
+    monkeypatch.setattr(configs, "candidates", lambda *_: tried[:4])
+    real = launch.Plan.__call__
+    monkeypatch.setattr(
+        launch.Plan,
+        "__call__",
+        lambda plan, *a, **k: real(plan, *a, **k) * (1.1 if plan.config == broken else 1),
+    )
+    times = {broken: 1, best: 2}
+    monkeypatch.setattr(
+        Lane, "turn", lambda lane: lane.samples.append(times.get(lane.copies[0].func.config, 3))
+    )
+
+    assert launch.plan(w.layout, problem, w.device, experts, False).config == default
+    done = bench.tune(w, 2, seconds=600)
+    assert (done.chosen, next(iter(done.seconds))) == (best, default)
+    assert done.rejected[broken].startswith("wrong")
+    assert launch.plan(w.layout, problem, w.device, experts, False).config == best
+    assert tuning.tuned(problem._replace(dtype=torch.bfloat16), w.device) is None
+    assert tuning.tuned(problem._replace(format=qk.get_format("int4g64")), w.device) is None
+
+
+def test_tuning_keeps_to_its_time(weight, own_table):
+    done = bench.tune(weight((256, 128)), seconds=0)
+    assert list(done.seconds) == [done.chosen]
+    assert set(done.rejected.values()) == {"out of time"}
+
+
+@pytest.mark.parametrize("content", ["{", "[1]", "CLASS: decode 8x32x100, 3 warps, 3 stages"])
+def test_a_damaged_table_leaves_the_defaults(weight, own_table, content):
+    w, x = weight((64, 128)), torch.randn(1, 128).half()
+    problem, _ = problem_of(w.format, x.dtype, 1, w.shape)
+    (path := tuning.table_path(w.device)).parent.mkdir()
+    path.write_text(
+        json.dumps({tuning.shape_class(problem): content[7:]}) if ":" in content else content
+    )
+    assert tuning.tuned(problem, w.device) is None
+    assert_within_bound(multiply(x, w), x, w)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_no_synchronising_in_a_cuda_graph_or_compiled(weight, tokens, compiled):
+    w, stack = weight((256, 256)), weight((4, 40, 256))
+    x, experts = torch.zeros(tokens, 256).half().cuda(), torch.zeros(tokens, 2).long().cuda()
+
+    def layer():
+        return qk.gather_matmul(qk.matmul(x, w), stack, experts)
+
+    call, graph = (
+        torch.compile(layer, fullgraph=True) if compiled else layer,
+        torch.cuda.CUDAGraph(),
+    )
+    call()
+    with torch.cuda.graph(graph):
+        y = call()
+    x.normal_(), experts.random_(4), graph.replay()
+    assert torch.equal(y, layer())
+
+
+@on_a_gpu
+def test_outputs_past_2_to_the_31(weight):
+    w, x = weight((2**16, 32), "q4_0"), torch.randn(2**15 + 40, 32).half().cuda()
+    assert_within_bound(qk.matmul(x, w)[-40:].cpu(), x[-40:].cpu(), w)
