@@ -122,9 +122,12 @@ class QuantizedWeight:
             "global_scale": None if scale is None or scale.eq(1).all() else scale * NV_RANGE,
         }
 
+    def _host_copy(self) -> "QuantizedWeight":
+        """The same bytes in the same layout, where the CPU can read their rows."""
+        return type(self)(self.data.cpu(), self.layout, self.shape)
+
     def _moved(self, device: torch.device, kernel: str) -> "QuantizedWeight":
-        on_cpu = type(self)(self.data.cpu(), self.layout, self.shape)
-        return self.from_rows(on_cpu.rows, self.shape, self.format, device, kernel)
+        return self.from_rows(self._host_copy().rows, self.shape, self.format, device, kernel)
 
     def pack(self, kernel: str) -> "QuantizedWeight":
         """The same values, laid out for `kernel`: "dot", "lut" or "triton"."""
@@ -148,7 +151,7 @@ class QuantizedWeight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Layouts depend on the machine, so a pickle holds the canonical form."""
-        on_cpu = type(self)(self.data.cpu(), self.layout, self.shape)
+        on_cpu = self._host_copy()
         parts = (on_cpu.rows(*band) for band in bands(self.shape))
         saved = [(part.codes, part.factors, part.shared) for part in parts]
         return _unpickle, (saved, tuple(self.shape), self.format.key, self.device)
