@@ -1,7 +1,7 @@
 """Makes Triton's interpreter compute as a GPU does, where the kernel depends on it.
 
 As shipped, it does bfloat16 arithmetic on the bit patterns, gives tf32 dots all 24 bits, and rounds
-an fma twice.
+an fma twice. It also keeps all of a bfloat16 literal, of which Triton 3.6 compiles six decimals.
 """
 
 from dataclasses import replace
@@ -59,7 +59,7 @@ def mend_interpreter():
     builder.binary_op, builder.cast_impl = mended_binary_op, mended_cast
     builder.create_dot = lambda self, a, b, *rest: dot(self, tf32(wide(a)), tf32(wide(b)), *rest)
     builder.create_fma = mended_fma
-    builder.get_bf16 = lambda self, value: narrow(self.get_fp32(value))
+    builder.get_bf16 = lambda self, value: narrow(self.get_fp32(round(value, 6)))
     interpreter._patch_lang_tensor = mended_patch_tensor
     # These two only save time. Overflow is otherwise worked out for an assertion that is off.
     interpreter.InterpretedFunction.__call__ = quick_call

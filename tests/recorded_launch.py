@@ -35,9 +35,8 @@ triton.runtime.driver.set_active(
 for shape in [(64, 512), (4, 64, 512)]:
     w = qk.random_weight(shape, "q4_0", kernel="triton")
     problem, experts = problem_of(w.format, torch.half, 1, shape)
-    plan = Plan(
-        w.layout, problem, configs.default(problem, configs.GPUS["sm_90"]), w.device, experts
-    )
+    gpu = configs.GPUS["sm_90"]
+    plan = Plan(w.layout, problem, configs.default(problem, gpu), w.device, experts, gpu)
     # The first call has all that Triton would specialise on: one token, and aligned memory.
     for m, start in [(1, 0), (3, 1)]:
         x = torch.zeros(m * 512 + start).half()[start:].view(m, 512)

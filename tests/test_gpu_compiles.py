@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import cycle, product
 from pathlib import Path
 
@@ -22,7 +23,7 @@ CALLS = {  # M and the shape
     "one token": (1, (8192, 8192)),
     "decode, K past a tile": (16, (1001, 8960)),
     "batch": (64, (4096, 4096)),
-    "prefill": (2048, (8192, 8192)),
+    "prefill": (512, (8192, 8192)),
     "long prefill": (8192, (8192, 8192)),
     "gathered": (1, (128, 768, 2048)),
     "grouped": (2048, (128, 768, 2048)),
@@ -50,9 +51,9 @@ def test_compiles_to_sound_code(name, call, gpu, dtype):
     assert code.spilled_bytes == code.atomics == 0
     assert code.shared_bytes <= GPUS[gpu].shared_bytes
     assert code.tensor_core_steps or code.config.kernel == "dequantize"
-    # A tile may hold under 128 bits of a narrow plane for each thread.
-    plane = problem.format.bits & -problem.format.bits
-    assert code.weight_load_bits >= min(128, code.weights * plane)
+    assert not code.overtakes_tensor_cores
+    if code.config.kernel == "decode":  # a thread has 32 weights of a unit
+        assert code.weight_load_bits == 32 * min(4, 1 << problem.format.bits.bit_length() - 1)
 
 
 @pytest.mark.parametrize("m", [1, 16])
@@ -67,19 +68,21 @@ def test_the_4_bit_decode_loop_keeps_its_budget(m, dtype):
 
 
 def test_hopper_prefills_on_its_own_tensor_cores():
-    code = bench.machine_code("int4g128", 2048, torch.bfloat16)
+    code = bench.machine_code("int4g128", 512, torch.bfloat16)
     assert any(name.startswith("HGMMA") for name in code.loop)
     assert not any(name.startswith("STS") for name in code.loop)
 
 
 def test_the_gates_can_fail():
     too_wide = bench.machine_code(
-        "q8_0", 2048, gpu="sm_80", config=Config("prefill", 256, 128, 64, 4, 1)
+        "q8_0", 2048, gpu="sm_80", config=Config("prefill", 512, 64, 64, 4, 1)
     )
     assert too_wide.spilled_bytes > 0
-    thin = bench.machine_code("int1g32", config=Config("decode", 8, 32, 128, 4, 2))
+    thin = bench.machine_code("affine1g32", config=Config("decode", 8, 32, 128, 4, 2))
     assert thin.weight_load_bits == 32
     assert thin.instructions_per_weight > 3.3
+    racing = "HGMMA.64x128x16.F32 R24, R96, gdesc[UR12] ; WARPGROUP.DEPBAR.LE gsb0, 0x3 ; BRA 0x10"
+    assert replace(thin, assembly=racing).overtakes_tensor_cores
 
 
 def test_the_quick_launch_passes_what_tritons_own_does():

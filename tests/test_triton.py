@@ -9,6 +9,7 @@ from numerics import DTYPES, assert_within_bound, multiply, nmse, packed
 
 import qkernels as qk
 from qkernels import bench
+from qkernels.bench.check import Reference
 from qkernels.bench.compiling import problem_of
 from qkernels.bench.stopwatch import Lane
 from qkernels.kernels.gpu import configs, tuning
@@ -35,12 +36,15 @@ def own_table(tmp_path, monkeypatch):
     launch.forget_plans()
 
 
-@pytest.mark.parametrize(("m", "index"), [(m, i) for m in (7, 30, 260) for i in range(3)])
+@pytest.mark.parametrize(("m", "index"), [(m, i) for m in (2, 7, 30, 260) for i in range(3)])
 def test_every_tiling_that_the_tuner_may_choose(weight, m, index):
     w, x = weight((136, 288), "q4_0"), torch.randn(m, 288).bfloat16()
     problem, _ = problem_of(w.format, x.dtype, m, w.shape)
     tried = configs.candidates(problem, configs.gpu_of(w.device))
-    for config in [config for config in tried if config.stages in (1, 3)][index::3]:
+    tried += [config._replace(splits=2 + index) for config in tried[:3] if config.block_m]
+    for config in [config for config in tried if config.stages in (1, 3) or config.splits > 1][
+        index::3
+    ]:
         plan = launch.Plan(w.layout, problem, config, w.device)
         with contextlib.suppress(OutOfResources):
             assert_within_bound(plan(x.to(w.device), w.data).cpu(), x, w)
@@ -137,6 +141,18 @@ def test_no_synchronising_in_a_cuda_graph_or_compiled(weight, tokens, compiled):
         y = call()
     x.normal_(), experts.random_(4), graph.replay()
     assert torch.equal(y, layer())
+
+
+@on_a_gpu
+@pytest.mark.parametrize("m", [1, 16, 64, 256, 1000, 2048])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["int4g128", "q4_k"])
+def test_a_busy_gpu_gives_the_same_result(weight, name, m, dtype):
+    """Races show only when programs share a multiprocessor, or x was only just written."""
+    w, x = weight((4096, 4096), name), torch.randn(m, 4096).to("cuda", dtype)
+    reference = Reference.of(x, w)
+    reference.judge(first := qk.matmul(x, w), "exact")
+    assert all(torch.equal(qk.matmul(x.clone(), w), first) for _ in range(20))
 
 
 @on_a_gpu

@@ -96,6 +96,10 @@ class Layout(ABC):
     def interleaved(self, elements: np.ndarray) -> np.ndarray:
         """[row, element] in the order of a unit."""
 
+    def dealt(self, values: Tensor, codes: bool, undo: bool = False) -> Tensor:
+        """The codes or the factors of whole strips, as the rows that are stored."""
+        return values
+
     @cached_property
     def _order(self) -> np.ndarray:
         count = 4 * self.format.bits // self.element.itemsize
@@ -171,16 +175,17 @@ class Layout(ABC):
         codes, factors = self._views(matrix, k, band)
         strips, blocks, _ = factors.shape
 
-        def padded(values: Tensor) -> Tensor:
+        def padded(values: Tensor, codes: bool = False) -> Tensor:
             missing = strips * self.rows - len(values)
-            return torch.nn.functional.pad(values, (0, 0, 0, missing)) if missing else values
+            whole = torch.nn.functional.pad(values, (0, 0, 0, missing)) if missing else values
+            return self.dealt(whole, codes)
 
         for factor in self.format.factors:
             values = padded(canonical.factors[factor.name]).reshape(strips, self.rows, blocks, -1)
             if factor.encoding is Encoding.U4:
                 values = values[:, : self.rows // 2].add(values[:, self.rows // 2 :], alpha=16)
             copy(self._factor(factors, factor), values.permute(0, 2, 3, 1))
-        (packed,) = _unpacker(type(self), self.format.bits).inverse(padded(canonical.codes))
+        (packed,) = _unpacker(type(self), self.format.bits).inverse(padded(canonical.codes, True))
         elements = packed.view(self.element).view(strips, self.rows, k // UNIT, -1)
         copy(codes, elements.transpose(1, 2), self._order)
         if self.has_line and not band.start:
@@ -199,10 +204,11 @@ class Layout(ABC):
             copy(values.permute(0, 2, 3, 1), stored)
             if factor.encoding is Encoding.U4:
                 values = torch.cat([values & 15, values >> 4], dim=1)
-            numbers[factor.name] = values.view(strips * self.rows, -1)
+            numbers[factor.name] = self.dealt(values.view(strips * self.rows, -1), False, undo=True)
         elements = packed.new_empty(strips, self.rows, k // UNIT, len(self._order) // self.rows)
         copy(elements.transpose(1, 2), packed, self._order.argsort())
         (codes,) = _unpacker(type(self), self.format.bits)(elements)
         shared = {name: view.clone() for name, view in self.shared(matrix, k).items()}
-        whole_strips = Canonical(self.format, codes.view(-1, k), numbers, shared)
+        codes = self.dealt(codes.view(-1, k), True, undo=True)
+        whole_strips = Canonical(self.format, codes, numbers, shared)
         return whole_strips.rows(slice(band.stop - band.start))

@@ -11,6 +11,7 @@ from qkernels.weight import QuantizedWeight
 
 def _layer(held: Integers, bits: int, dtype: torch.dtype) -> Bound:
     gemlite, detail = imported("gemlite", "gemlite")
+    gemlite.core.set_native_atomic_bfp16(False)  # sums in bfloat16 miss the bound by far
     kind, (n, k) = (
         gemlite.DType.FP16 if dtype is torch.half else gemlite.DType.BF16,
         held.codes.shape,

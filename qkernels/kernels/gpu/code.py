@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 
 from qkernels.kernels.gpu.configs import Config, Problem
 
@@ -22,14 +23,20 @@ class MachineCode:
     loop: dict[str, int]
     """Each instruction of the loop that holds the tensor-core steps, with its count."""
     weights: float
-    """The weights of one pass of that loop, over its threads. Warps may each unpack the same."""
+    """The weights of one pass of that loop, over its threads."""
     weight_load_bits: int
-    """The narrowest load of codes from global memory."""
+    """A thread's load of the codes' widest plane from global memory."""
     assembly: str
 
     @property
     def instructions_per_weight(self) -> float:
         return sum(self.loop.values()) / self.weights
+
+    @property
+    def overtakes_tensor_cores(self) -> bool:
+        """Whether the loop goes round while Hopper's tensor cores may still read its registers."""
+        marks = re.findall(r"HGMMA\S* R\d+, R\d+|DEPBAR.LE gsb0, 0x0|BRA", self.assembly)
+        return any(a.startswith("HGMMA") and b == "BRA" for a, b in pairwise(marks))
 
     @property
     def tensor_core_steps(self) -> int:

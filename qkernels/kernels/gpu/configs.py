@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from qkernels.formats import Encoding, Format
+from qkernels.kernels.gpu.layout import STRIP, planes
 
 ROUTES = ("plain", "gathered", "grouped")
 DECODE_TOKENS = 16
-_DENSE_TOKENS = 4096
+_DENSE_TOKENS = 2048
 _DENSE_WEIGHTS = 2**28
 """The most that are dequantized whole for a dense matmul: that takes two bytes for each."""
 _GROUPED_PAIRS = 2
 """For each expert. With fewer, few weights are read twice, and sorting would not pay."""
-_LEAST_PROGRAMS = 100
-"""To keep a large GPU's multiprocessors busy."""
+_MOST_SPLITS = 8
 
 
 class Config(NamedTuple):
@@ -28,23 +28,44 @@ class Config(NamedTuple):
     block_k: int
     warps: int
     stages: int
+    splits: int = 1
+    """Programs that share a tile, each with a part of K."""
 
     def __str__(self) -> str:
         tile = f"{self.block_m}x{self.block_n}x{self.block_k}"
-        return f"{self.kernel} {tile}, {self.warps} warps, {self.stages} stages"
+        splits = f", K in {self.splits}" * (self.splits > 1)
+        return f"{self.kernel} {tile}, {self.warps} warps, {self.stages} stages{splits}"
+
+    @property
+    def share(self) -> tuple[int, int, int]:
+        """A thread's strips, its rows in each, and its warp's columns: see `unpack`."""
+        if self.kernel == "decode":
+            return self.block_n // STRIP, 4, self.block_k // self.warps
+        return 1, 2, self.block_k
+
+    @property
+    def spread(self) -> int:
+        """The groups in one of the decode kernel's dots."""
+        return max(1, 8 // self.block_m) if self.kernel == "decode" else 1
 
 
 class Gpu(NamedTuple):
     shared_bytes: int
     """What one program may have."""
+    multiprocessors: int
+    generation: int
+    """NVIDIA's major compute capability; 0 for AMD and for the interpreter."""
     amd: bool = False
 
 
 GPUS = {
-    **dict.fromkeys(("sm_90", "sm_100"), Gpu(227 * 1024)),
-    **dict.fromkeys(("sm_86", "sm_89", "sm_120"), Gpu(99 * 1024)),
-    "sm_80": Gpu(163 * 1024),
-    "gfx942": Gpu(64 * 1024, amd=True),
+    "sm_80": Gpu(163 * 1024, 108, 8),
+    "sm_86": Gpu(99 * 1024, 82, 8),
+    "sm_89": Gpu(99 * 1024, 128, 8),
+    "sm_90": Gpu(227 * 1024, 132, 9),
+    "sm_100": Gpu(227 * 1024, 148, 10),
+    "sm_120": Gpu(99 * 1024, 170, 12),
+    "gfx942": Gpu(64 * 1024, 304, 0, amd=True),
 }
 """Those that the kernels are compiled for in the tests."""
 
@@ -60,8 +81,8 @@ class Problem(NamedTuple):
 
 
 def token_class(m: int) -> int:
-    """Up to the next power of two, from 8 to 8192."""
-    return min(max(8, 1 << (m - 1).bit_length()), 8192)
+    """Up to the next power of two, from 2 to 8192."""
+    return min(max(2, 1 << (m - 1).bit_length()), 8192)
 
 
 def routed(fmt: Format, dtype: torch.dtype, n: int, k: int, pairs: int, experts: int) -> Problem:
@@ -71,16 +92,13 @@ def routed(fmt: Format, dtype: torch.dtype, n: int, k: int, pairs: int, experts:
 
 
 def gpu_of(device: torch.device) -> Gpu:
-    """The interpreter takes an H100's choices."""
-    if device.type != "cuda" or torch.version.hip:
-        return GPUS["gfx942" if device.type == "cuda" else "sm_90"]
-    facts: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
-    return Gpu(facts.shared_memory_per_block_optin)
-
-
-def _looked_up(fmt: Format) -> bool:
-    """Pipelining would pass each of a table's entries through shared memory."""
-    return not isinstance(fmt.table, range) and not fmt.minifloat
+    """The interpreter takes an H100's choices, but for the splits, which only cost it time."""
+    if device.type != "cuda":
+        return Gpu(GPUS["sm_90"].shared_bytes, 1, 0)
+    facts: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack some fields
+    if torch.version.hip:
+        return GPUS["gfx942"]._replace(multiprocessors=facts.multi_processor_count)
+    return Gpu(facts.shared_memory_per_block_optin, facts.multi_processor_count, facts.major)
 
 
 @cache
@@ -102,68 +120,100 @@ def half_scales(p: Problem) -> bool:
     return p.dtype is torch.bfloat16 or encoding in (Encoding.F16, Encoding.E4M3)
 
 
-def scale_first(p: Problem) -> bool:
-    """Whether the decode kernel scales each weight, rather than each group's sums."""
-    return half_scales(p) and (p.format.group <= 32 or bool(p.format.offset))
-
-
-def _decode(p: Problem, rows: int, warps: int, stages: int) -> Config:
+def _decode(p: Problem, rows: int, warps: int, stages: int, splits: int = 1) -> Config:
     """Each warp takes a run of K, as long as its registers hold the codes and each group's sums."""
-    heavy = p.dtype is torch.float32 or _looked_up(p.format)
-    codes = (1024 if heavy else 2048 if p.format.bits > 4 else 4096) // max(rows, 2 * p.m)
-    sums = 128 if scale_first(p) else p.format.group * max(1, 1024 // (rows * p.m))
-    run = max(32, min(codes, sums, 128))
-    return Config("decode", p.m, rows, run * warps, warps, 1 if _looked_up(p.format) else stages)
+    sums = max(1, p.m * rows // 256) * max(1, 32 // p.format.group) * (1 + (p.m > 4))
+    run = 128 if sums <= 2 and p.dtype is not torch.float32 else 64
+    heavy = sums > 8 or (p.dtype is torch.float32 and p.m > 8)
+    return Config("decode", p.m, rows, (32 if heavy else run) * warps, warps, stages, splits)
 
 
-def _prefill(p: Problem, tokens: int, rows: int, stages: int) -> Config:
-    fmt = p.format
+def _prefill(p: Problem, gpu: Gpu, tokens: int, rows: int, stages: int) -> Config:
+    """K is split until each multiprocessor has as many programs as it can hold."""
+    fmt, short = p.format, tokens <= 64 and gpu.generation == 9
     busy = not half_scales(p) and (fmt.bits.bit_count() > 1 or fmt.group < 32)  # so it would spill
-    columns = 32 if p.dtype is torch.float32 or _looked_up(fmt) or busy else 64
-    warps = 8 if rows > 64 else 4
-    return Config("prefill", tokens, rows, columns, warps, 1 if _looked_up(p.format) else stages)
+    columns = (32 if p.dtype is torch.float32 or busy else 64) * (1 + short)
+    room = gpu.multiprocessors * (4 if tokens * rows < 4096 else 2)
+    splits = _splits(p, room // (math.ceil(p.n / rows) * max(1, p.m // tokens)), 512)
+    return Config("prefill", tokens, rows, columns, rows // 16, stages, splits)
+
+
+def _splits(p: Problem, wanted: int, least_columns: int) -> int:
+    return max(1, min(wanted, p.k // least_columns, _MOST_SPLITS)) if p.route == "plain" else 1
 
 
 def _dense(p: Problem) -> list[Config]:
     """float16 could overflow, and float32's speed depends on torch's settings."""
     fits = p.dtype is torch.bfloat16 and p.route == "plain" and p.n * p.k <= _DENSE_WEIGHTS
-    return [Config("dequantize", 0, 32, 128, 4, 1)] * fits
+    return [Config("dequantize", 0, 64, 128, 4, 1)] * fits
 
 
-def _fits(p: Problem, c: Config, shared_bytes: int) -> bool:
-    """By an estimate, with room for scales and for what passes through on its way elsewhere."""
-    stage = c.block_k * (c.block_n * (p.format.bits + 2) // 8 + c.block_m * p.dtype.itemsize)
-    return stage * (c.stages - (c.kernel == "decode")) + 2**13 <= shared_bytes
+def _staged_bytes(p: Problem, c: Config) -> int:
+    """The loop's shared memory. Each thread stages its own codes and factors, in whole words."""
+    (strips, rows, run), fmt = c.share, p.format
+    own = run // 32 * sum(max(4, rows * width) for _, width in planes(fmt.bits))
+    for factor in fmt.factors:
+        step = max(factor.span, fmt.group * c.spread * (factor not in fmt.zero))
+        own += max(1, run // step) * max(4, rows * factor.encoding.bits // 8)
+    x = c.block_k * c.block_m * c.spread * p.dtype.itemsize
+    return (32 * c.warps * strips * own + x) * (c.stages - 1) + x * (c.kernel == "prefill")
+
+
+def _few_tokens(p: Problem, gpu: Gpu) -> tuple[list[Config], int]:
+    """K is split where multiprocessors would stand idle, or a few would have twice the work."""
+    load = math.ceil(p.n / STRIP) / gpu.multiprocessors if p.route == "plain" else 3
+    splits = _splits(p, 2, 4096) if 1 < load < 4 / 3 else _splits(p, int(1 / load), 1024)
+    together = min(math.ceil(load * splits), 3)
+    short = _decode(p, STRIP, 1, 1).block_k < 128 and together < 3
+    depths = (4, 3) if together < 3 or p.m > 8 else (3,)
+    warps = (8, 4) if short else (4,)
+    return [_decode(p, STRIP, w, stages, splits) for w in warps for stages in depths], together
+
+
+def _many_tokens(p: Problem, gpu: Gpu) -> tuple[list[Config], int]:
+    small = p.route == "plain" and p.n * p.k * p.m < 2**23 * gpu.multiprocessors
+    tokens = min(p.m, 64 if small or p.dtype is torch.float32 else 128)
+    rows = 64 if small or p.m < 64 else 128
+    return [_prefill(p, gpu, tokens, rows, stages) for stages in (4, 3)], 2
 
 
 def default(p: Problem, gpu: Gpu) -> Config:
-    """From the compiled code and from counts of bytes; no GPU has timed these."""
-    if p.m >= _DENSE_TOKENS and _dense(p):
+    """These rules are fitted to timings on an H100. Other GPUs scale them by their size.
+
+    Each offers configs, best first, and the number of programs that should share a multiprocessor.
+    """
+    if p.m >= (_DENSE_TOKENS if half_scales(p) else _DENSE_TOKENS // 2) and _dense(p):
         return _dense(p)[0]
     if gpu.amd:  # whose matrix cores take at least 16 tokens
         p = p._replace(m=max(p.m, 16))
-        return _decode(p, 32, 4, 2) if p.m == 16 else _prefill(p, min(p.m, 128), 64, 2)
-    if p.m <= DECODE_TOKENS:
-        few = p.route == "plain" and p.n // 32 < 4 * _LEAST_PROGRAMS and p.k >= 2048
-        wishes = [_decode(p, 32, w, s) for w, s in ((8, 3), (4, 3), (4, 2))][not few :]
-    else:
-        tokens = min(p.m, 64 if p.dtype is torch.float32 else 128)
-        enough = math.ceil(p.n / 128) * (p.m // tokens) >= _LEAST_PROGRAMS or p.route != "plain"
-        wishes = [_prefill(p, tokens, 128 if enough else 64, stages) for stages in (4, 3, 2)]
-    return next((config for config in wishes if _fits(p, config, gpu.shared_bytes)), wishes[-1])
+        return _decode(p, 32, 4, 2) if p.m == 16 else _prefill(p, gpu, min(p.m, 128), 64, 2)
+    wishes, together = (_few_tokens if p.m <= DECODE_TOKENS else _many_tokens)(p, gpu)
+    fitting = [c for c in wishes if _staged_bytes(p, c) * together <= gpu.shared_bytes]
+    if fitting:
+        return fitting[0]
+    roomy = (
+        _staged_bytes(p, wishes[-1]) <= gpu.shared_bytes * 2 // 3
+    )  # the rest is for passing through
+    return wishes[-1] if roomy else wishes[-1]._replace(stages=2)
 
 
 def backward(p: Problem) -> Config:
-    return Config("backward", min(max(p.m, 16), 64), 32, 64, 4, 1 if _looked_up(p.format) else 2)
+    return Config(
+        "backward", min(max(p.m, 16), 64), 64, 32 if p.dtype is torch.float32 else 64, 4, 2
+    )
 
 
 def candidates(p: Problem, gpu: Gpu) -> list[Config]:
     """The default first, and then the likeliest. Some may spill, or not fit a given GPU."""
     found = [default(p, gpu)]
     if p.m <= 2 * DECODE_TOKENS:
-        found += (_decode(p, r, w, s) for s, w, r in product((3, 4, 2), (8, 4, 16), (32, 64, 16)))
+        splits = dict.fromkeys(_splits(p, wanted, 512) for wanted in (1, 2, 4))
+        shapes = [(32, 4), (32, 8), *([(64, 4), (64, 8)] if p.m >= 8 else [(32, 2)])]
+        for parts, (rows, warps), stages in product(splits, shapes, (4, 3)):
+            found.append(_decode(p, rows, warps, stages, parts))
     if p.m > DECODE_TOKENS:
         found += _dense(p) * (p.m >= 512)
-        tiles = product((4, 3), dict.fromkeys(min(p.m, t) for t in (256, 128, 64)), (128, 64))
-        found += (_prefill(p, tokens, rows, stages) for stages, tokens, rows in tiles)
+        tiles = product((4, 3), dict.fromkeys(min(p.m, t) for t in (128, 64, 256)), (128, 64))
+        for config in (_prefill(p, gpu, tokens, rows, stages) for stages, tokens, rows in tiles):
+            found += (config, config._replace(splits=max(1, config.splits // 2)))
     return list(dict.fromkeys(found))

@@ -2,7 +2,11 @@
 
 The weights are the left operand of `tl.dot`, so that a few tokens fill the narrow side of a
 tensor-core tile. A batched dot gives each warp its own run of K, and the warps' sums meet at the
-end, with no atomics. Long groups are scaled after their dot, and short ones before it.
+end, with no atomics. Each group's sum is scaled after its dot.
+
+That narrow side has at least eight columns. With fewer tokens, the spare ones take further groups
+(`T.spread` in all), each with zeros beside the others' weights, so that no two threads work out the
+same scale.
 
 It computes `x @ w.dequantize().T`.
 """
@@ -11,14 +15,34 @@ import triton
 import triton.language as tl
 
 from qkernels.kernels.gpu import unpack
+from qkernels.kernels.gpu.program import begin, finish
 from qkernels.kernels.gpu.routing import checked, route
 
 
 @triton.jit
-def _by_group(tile):
-    """[slice, row, group, k] to [slice and group, row, k]"""
-    tile = tl.permute(tile, (0, 2, 1, 3))
-    return tl.reshape(tile, (tile.shape[0] * tile.shape[1], tile.shape[2], tile.shape[3]))
+def _by_dot(t, T: tl.constexpr, DOT: tl.constexpr):
+    """As `entries` gives them, to [dot and warp, row, column]."""
+    t = tl.reshape(unpack.operand(t, T), (T.warps, T.block_n, T.run // DOT, DOT))
+    return tl.reshape(tl.permute(t, (2, 0, 1, 3)), (T.block_k // DOT, T.block_n, DOT))
+
+
+@triton.jit
+def _by_thread(t, T: tl.constexpr):
+    """A dot's result, to [strip, dot, row and column, thread]."""
+    DOTS: tl.constexpr = t.shape[0] // T.warps
+    t = tl.reshape(t, (DOTS, T.warps, T.strips, 4, 8, t.shape[2] // 8, 4, 2))
+    t = tl.permute(t, (2, 0, 3, 5, 7, 1, 4, 6))
+    return tl.reshape(t, (T.strips, DOTS, t.shape[3] * 8, 32 * T.warps))
+
+
+@triton.jit
+def _product(a, x, total):
+    """`total + a @ x`. A float32 x goes as three bfloat16."""
+    if x.dtype == tl.float32:
+        for _ in tl.static_range(2):
+            part, x = unpack.split(x, tl.bfloat16)
+            total = tl.dot(a, part, total)
+    return tl.dot(a, x.to(a.dtype), total)
 
 
 @triton.jit
@@ -32,23 +56,50 @@ def _scaled(sums, term, GAIN: tl.constexpr, WIDE: tl.constexpr):
 
 
 @triton.jit
-def _scaled_after(w, gain, first, k, x, F: tl.constexpr, T: tl.constexpr):
-    """[group, row, token]: each group's dot with the bare entries, then its scale and offset."""
+def _step(acc, w, gain, first, k, x, F: tl.constexpr, T: tl.constexpr):
+    """Adds each group's dot with the bare entries, times its scale, and its offset's share."""
     SCALE: tl.constexpr = F.scale
     OFFSET: tl.constexpr = F.offset
-    GROUP: tl.constexpr = x.shape[1]
+    DOT: tl.constexpr = x.shape[1]
+    EACH: tl.constexpr = x.shape[2] // 4  # a thread's columns
+    HALF: tl.constexpr = tl.float16 if x.dtype == tl.float16 else tl.bfloat16
     # A group's sum could overflow before its scale applies, if x has the range of a float32.
-    SHRINK: tl.constexpr = 1.0 if x.dtype == tl.float16 else 2.0**-16
-    tile = unpack.places(w, first, k, T, T.block_k // max(GROUP, 32), GROUP)
-    a = _by_group(unpack.entries(w, first, tile, F, x.dtype, SHRINK, F.middle))
-    rows, columns = tl.reshape(tile[1], (1, T.block_n, 1)), tl.reshape(tile[2], (x.shape[0], 1, 1))
-    scale = unpack.term(w, rows, columns, F, SCALE)
-    total = _scaled(unpack.dot(a, x, None, F.long_entries), scale * gain, 1 / SHRINK, F.wide)
+    SHRINK: tl.constexpr = 0 if x.dtype == tl.float16 else 16
+    if F.long_entries:
+        high, low = unpack.split(unpack.table_of(w, F) * 2.0**-SHRINK, HALF)
+        high, low = high.to(tl.uint16, bitcast=True), low.to(HALF).to(tl.uint16, bitcast=True)
+        both = unpack.looked_up(high.to(tl.uint32) << 16 | low, w, first, k, F, T)
+        sums = _product(_by_dot(both.to(tl.int16).to(HALF, bitcast=True), T, DOT), x, None)
+        a = (both >> 16).to(tl.int16).to(HALF, bitcast=True)
+    else:
+        a, sums = unpack.entries(w, first, k, F, T, HALF, SHRINK, F.middle), None
+    a = _by_dot(a, T, DOT)
+    scale = unpack.term(w, first, k, F, T, SCALE, T.spread)
+    sums = _by_thread(_product(a, x, sums), T)
+    total = _scaled(sums, unpack.repeated(scale * gain, EACH), 2.0**SHRINK, F.wide)
     if len(OFFSET) > 0:
-        offset = unpack.term(w, rows, columns, F, OFFSET) + scale * F.middle
-        sums = unpack.dot(tl.full(a.shape, SHRINK, x.dtype), x, None, False)
-        total += _scaled(sums, offset * gain, 1 / SHRINK, F.wide)
-    return total
+        offset = unpack.term(w, first, k, F, T, OFFSET, T.spread) + scale * F.middle
+        sums = _by_thread(
+            _product(tl.broadcast_to(unpack.literal(2.0**-SHRINK, HALF), a.shape), x, None), T
+        )
+        total += _scaled(sums, unpack.repeated(offset * gain, EACH), 2.0**SHRINK, F.wide)
+    return acc + tl.sum(total, 1)
+
+
+@triton.jit
+def _summed(acc, T: tl.constexpr):
+    """[token, row]. Across warps, `tl.sum` is several times slower than adding halves."""
+    TOKENS: tl.constexpr = acc.shape[1] * 2 // T.spread // 2
+    PARTS: tl.constexpr = T.warps * T.spread
+    t = tl.reshape(acc, (T.strips, 4, acc.shape[1] // 8, 2, T.warps, 8, 4))
+    t = tl.permute(t, (2, 6, 3, 0, 1, 5, 4))
+    t = tl.reshape(t, (T.spread, TOKENS * T.block_n, T.warps))
+    t = tl.reshape(tl.permute(t, (1, 0, 2)), (TOKENS * T.block_n * PARTS,))
+    for step in tl.static_range(7):
+        if 1 << step < PARTS:
+            even, odd = tl.split(tl.reshape(t, (t.shape[0] // 2, 2)))
+            t = even + odd
+    return tl.reshape(t, (TOKENS, T.block_n))
 
 
 @triton.jit(do_not_specialize=["M", "E", "share"], do_not_specialize_on_alignment=["pairs_ptr"])
@@ -56,7 +107,7 @@ def decode(
     x_ptr,
     y_ptr,
     w_ptr,
-    constants,
+    table,
     pairs_ptr,
     starts_ptr,
     M,
@@ -67,31 +118,27 @@ def decode(
     F: tl.constexpr,
     T: tl.constexpr,
 ):
-    KIND: tl.constexpr = x_ptr.dtype.element_ty
-    RUN: tl.constexpr = T.block_k // T.warps
-    DOT: tl.constexpr = RUN if T.scale_first else min(F.group, RUN)  # the weights of one dot
+    DOT: tl.constexpr = min(F.group * T.spread, T.run)  # the weights of one dot
     tiles = tl.num_programs(0) // tl.cdiv(N, T.block_n)
     first = tl.program_id(0) // tiles * T.block_n
     tile = tl.program_id(0) % tiles
-    expert, pairs, there = route(tile, pairs_ptr, starts_ptr, M, E, T)
+    columns = tl.arange(0, T.block_m * T.spread)
+    start, end = begin(K, T)
+    expert, pairs, there = route(tile, columns % T.block_m, pairs_ptr, starts_ptr, M, E, T)
     if T.lanes > 0 and tl.max(there.to(tl.int32)) == 0:
         return
     expert, poison = checked(expert, E, T.route)
-    w, line = unpack.locate(w_ptr, constants, expert, N, K, F)
-    before, after = unpack.gains(line, F, KIND if T.scale_first else tl.float32)
-    offs_k = tl.arange(0, T.block_k // DOT)[:, None, None] * DOT + tl.arange(0, DOT)[:, None]
+    w, line = unpack.locate(w_ptr, table, expert, N, K, F)
+    gain, _ = unpack.gains(line, F, tl.float32)
+    dots, inner = tl.arange(0, T.block_k // DOT)[:, None, None], tl.arange(0, DOT)[:, None]
+    offs_k = dots % T.warps * T.run + dots // T.warps * DOT + inner
     x_ptrs = x_ptr + (tl.where(there, pairs, 0) // share * K)[None, None, :] + offs_k
-    # A token that is not there reads token 0, which saves a mask, unless most could be missing.
-    wanted = there[None, None, :] | (T.block_m > 8)
+    wanted = there[None, None, :] & (inner // (DOT // T.spread) == columns // T.block_m)
 
-    acc = tl.zeros((T.block_k // DOT, T.block_n, T.block_m), tl.float32)
-    for k in tl.range(0, K, T.block_k, num_stages=T.stages):  # which fetches scales ahead too
+    acc = tl.zeros((T.strips, T.block_m * T.spread, 32 * T.warps), tl.float32)
+    for k in tl.range(start, end, T.block_k, num_stages=T.stages):  # which fetches scales ahead too
         x = tl.load(x_ptrs + k, wanted if T.even else wanted & (offs_k < K - k), 0.0)
-        if T.scale_first:
-            acc = unpack.dot(unpack.values(w, before, first, k, F, T, KIND, T.warps), x, acc, False)
-        else:
-            acc += _scaled_after(w, before, first, k, x, F, T)
+        acc = _step(acc, w, gain, first, k, x, F, T)
 
-    offs_n = first + tl.arange(0, T.block_n)[:, None]
-    y = tl.sum(acc, axis=0) * (after * poison)
-    tl.store(y_ptr + pairs[None, :] * N + offs_n, y.to(KIND), there[None, :] & (offs_n < N))
+    _, pairs, there = route(tile, tl.arange(0, T.block_m), pairs_ptr, starts_ptr, M, E, T)
+    finish(y_ptr, _summed(acc, T) * poison, pairs, there, first, M, N, T)

@@ -9,11 +9,11 @@ import torch
 import triton
 from torch import Tensor
 
-from qkernels.kernels.gpu import configs, prefill, tuning
-from qkernels.kernels.gpu.configs import Config, Problem, routed, token_class
+from qkernels.formats import Format
+from qkernels.kernels.gpu import configs, prefill, program, tuning
+from qkernels.kernels.gpu.configs import Config, Gpu, Problem, routed, token_class
 from qkernels.kernels.gpu.decode import decode
 from qkernels.kernels.gpu.specialise import row_of, tiling_of
-from qkernels.kernels.gpu.unpack import constants_of
 from qkernels.kernels.layout import Kernels, Layout
 
 KERNELS = {
@@ -29,6 +29,11 @@ def _bounds(experts: int, device: torch.device) -> Tensor:
     return torch.arange(experts + 1, device=device)
 
 
+@cache  # likewise
+def _table(fmt: Format, device: torch.device) -> Tensor:
+    return torch.tensor(fmt.table, dtype=torch.float32, device=device)
+
+
 class Plan:
     """One kernel, specialised for one problem on one device."""
 
@@ -39,7 +44,9 @@ class Plan:
         config: Config,
         device: torch.device,
         experts: int = 1,
+        gpu: Gpu | None = None,
     ) -> None:
+        gpu = gpu or configs.gpu_of(device)
         self.problem, self.config, self.experts = problem, config, experts
         self.kernel = KERNELS[config.kernel]
         self.options = {
@@ -47,8 +54,11 @@ class Plan:
             "num_stages": config.stages,
             "enable_fp_fusion": True,
         }
-        self.constants = (problem.n, problem.k, row_of(layout), tiling_of(problem, config, experts))
-        self.table = constants_of(layout.format, device)
+        self.early = {"launch_pdl": True} if gpu.generation >= program.EARLY else {}
+        self.options |= self.early
+        tiling = tiling_of(problem, config, experts, gpu)
+        self.constants = (problem.n, problem.k, row_of(layout), tiling)
+        self.table = _table(layout.format, device)
         self.bounds = _bounds(experts, device)
         across = (
             (problem.k, config.block_k)
@@ -57,6 +67,7 @@ class Plan:
         )
         self.columns = math.ceil(across[0] / across[1])
         self.compiled: Any = None
+        self.adder: Any = None
 
     def arguments(
         self, x: Tensor, y: Tensor, data: Tensor, m: int, ids: Tensor | None
@@ -91,7 +102,15 @@ class Plan:
             # Nothing that Triton specialises on can change, so its look-up is needed only once.
             interpreted = triton.knobs.runtime.interpret
             self.compiled = self.kernel if interpreted else self.compile(arguments, _spills)
-        self.compiled[programs, 1, 1](*arguments)
+        self.compiled[programs, self.config.splits, 1](*arguments)
+
+    def _add_splits(self, parts: Tensor, y: Tensor, m: int) -> None:
+        arguments = (parts, y, m, self.problem.n, program.SUMS, self.constants[-1])
+        if self.adder is None:
+            self.adder = program.add_splits
+            if not triton.knobs.runtime.interpret:
+                self.adder = self.adder.warmup(*arguments, grid=(1,), **self.early)
+        self.adder[-(-y.numel() // program.SUMS), 1, 1](*arguments)
 
     def __call__(self, x: Tensor, data: Tensor, ids: Tensor | None = None) -> Tensor:
         index = x.get_device()
@@ -108,7 +127,11 @@ class Plan:
         m = y.numel() // width
         if m >= 2**31:
             raise ValueError(f"one call takes under 2^31 tokens, not {m}")
-        self._launch(x, y, _aligned(data), m, None if ids is None else ids.contiguous().view(-1))
+        splits, ids = self.config.splits, None if ids is None else ids.contiguous().view(-1)
+        parts = y if splits == 1 else x.new_empty(splits * m * n, dtype=torch.float32)
+        self._launch(x, parts, _aligned(data), m, ids)
+        if splits > 1:
+            self._add_splits(parts, y, m)
         return y
 
 

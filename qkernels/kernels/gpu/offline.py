@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from qkernels.kernels.gpu.code import TENSOR_CORE, MachineCode
-from qkernels.kernels.gpu.configs import Config, Problem
+from qkernels.kernels.gpu.configs import GPUS, Config, Problem
 from qkernels.kernels.gpu.launch import Plan
 from qkernels.kernels.gpu.layout import STRIP, TritonLayout
 
@@ -34,9 +34,11 @@ def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> Any:
         )
     )
     cpu, x = torch.device("cpu"), torch.empty(1, 32, dtype=problem.dtype)
-    plan = Plan(TritonLayout(problem.format, STRIP), problem, config, cpu, experts)
+    plan = Plan(TritonLayout(problem.format, STRIP), problem, config, cpu, experts, GPUS[gpu])
     ids = None if problem.route == "plain" else torch.zeros(1, dtype=torch.int64)
-    _, arguments = plan.arguments(x, x, x.view(torch.uint8), 1, ids)
+    _, arguments = plan.arguments(
+        x, x.float() if config.splits > 1 else x, x.view(torch.uint8), 1, ids
+    )
     return plan.compile(arguments, lambda kernel: _usage(kernel)[1] > 0)
 
 
@@ -84,11 +86,11 @@ def _amd(kernel: Any) -> tuple[int, int, str, Counter[str]]:
 
 
 def _weight_load_bits(ttgir: str) -> int:
-    """Codes are the only int32 that are loaded in four dimensions, along the last."""
+    """The first load of int32 [thread, word] is of the codes' widest plane."""
     layouts = dict(re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[([\d, ]+)\]", ttgir))
-    codes = r"tensor<(?:\d+x){3}(?!1x)\d+x(?:!tt\.ptr<i32>|i32), (#\w+)>"
-    loads = re.findall(rf"(?:tt\.load|copy_global_to_local|buffer_load).*?{codes}", ttgir)
-    return 32 * min(4, *(int(layouts.get(name, "1").split(",")[-1]) for name in loads))
+    words = r"tensor<\d+x\d+x(?:!tt\.ptr<i32>|i32), (#\w+)>"
+    loads = re.findall(rf"(?:tt\.load|copy_global_to_local|buffer_load).*?{words}", ttgir)
+    return 32 * int(layouts.get(loads[0], "1").split(",")[-1])
 
 
 def machine_code(gpu: str, problem: Problem, config: Config, experts: int) -> MachineCode:

@@ -12,13 +12,12 @@ PLAIN, GATHERED = (tl.constexpr(ROUTES.index(route)) for route in ("plain", "gat
 
 
 @triton.jit
-def route(tile, pairs_ptr, starts_ptr, M, E, T: tl.constexpr):
-    """The expert of a tile, its pairs, and which of those exist. The expert may be out of range.
+def route(tile, slots, pairs_ptr, starts_ptr, M, E, T: tl.constexpr):
+    """A tile's expert, which may be out of range, the pairs in `slots`, and which of those exist.
 
     Gathered, a tile is one pair, and `pairs_ptr` holds each pair's expert. Grouped, it holds the
     pairs in order of expert, and `starts_ptr` where those of experts 0 to E start.
     """
-    slots = tl.arange(0, T.block_m)
     if T.route == PLAIN:
         expert, pairs = 0, tile.to(tl.int64) * T.block_m + slots
         there = pairs < M

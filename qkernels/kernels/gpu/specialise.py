@@ -10,17 +10,20 @@ from qkernels.formats import Encoding, Factor
 from qkernels.kernels.gpu.configs import (
     ROUTES,
     Config,
+    Gpu,
     Problem,
     half_scales,
     long_entries,
-    scale_first,
 )
+from qkernels.kernels.gpu.layout import planes
 from qkernels.kernels.gpu.unpack import ENCODINGS
 from qkernels.kernels.layout import LINE, Layout
 
 
 class Row(NamedTuple):
     bits: int
+    planes: tuple[int, ...]
+    """Each one's lowest bit and width, end to end."""
     start: int
     step: int
     """Between the entries of a range; a small float's `over_half`; 0 for any other table."""
@@ -49,10 +52,15 @@ class Tiling(NamedTuple):
     block_k: int
     warps: int
     stages: int
+    splits: int
     even: bool
     """Whether `block_k` divides K."""
     half_scales: bool
-    scale_first: bool
+    strips: int
+    rows: int
+    run: int
+    spread: int
+    generation: int
     route: int
     lanes: int
     """If grouped, a power of two that holds the experts and the two kinds of bad index; else 0."""
@@ -75,6 +83,7 @@ def row_of(layout: Layout) -> Row:
         start, step = 0, fmt.minifloat.over_half if fmt.minifloat else 0
     return Row(
         bits=fmt.bits,
+        planes=tuple(chain.from_iterable(planes(fmt.bits))),
         start=start,
         step=step,
         middle=fmt.middle,
@@ -93,14 +102,15 @@ def row_of(layout: Layout) -> Row:
     )
 
 
-def tiling_of(problem: Problem, config: Config, experts: int) -> Tiling:
+def tiling_of(problem: Problem, config: Config, experts: int, gpu: Gpu) -> Tiling:
     lanes = 1 << (experts + 1).bit_length() if problem.route == "grouped" else 0
-    sizes = config[1:]
     facts = (
-        *sizes,
+        *config[1:],
         problem.k % config.block_k == 0,
         half_scales(problem),
-        scale_first(problem),
+        *config.share,
+        config.spread,
+        gpu.generation,
         ROUTES.index(problem.route),
         lanes,
     )

@@ -1,22 +1,20 @@
 """From packed bytes to numbers, for every kernel. `F` is a `Row`, and `T` a `Tiling`.
 
-`w` is one matrix: (codes, factors, constants, N, K).
+The last axis of a tensor here is the program's threads, and the others are a thread's registers.
+Each thread loads just the weights that an NVIDIA tensor core takes from it, so when `operand` puts
+them in order, no data moves. On other hardware Triton moves it, and the result is the same.
 
-A tile is ROWS rows from `first`, and it may reach past the last strip, which is then read again.
+A thread has `T.rows` rows of each of `T.strips` strips, and a quarter of `T.run` columns. With four
+rows, the warps share the tile's rows and each takes a run of K. With two, they share the run.
 
-Before release 3.9, Triton unpacks in a tensor core's own registers only if every input of the
-unpacking is a load or a literal; otherwise each weight takes a trip through shared memory. So even
-shifts are loaded, from `constants`.
+`w` is one matrix: (codes, factors, table, N, K). A tile starts at row `first` and column `k`. Past
+the last strip that one is read again, and past K all is zero.
 """
 
-from functools import cache
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from qkernels.formats import Encoding, Format
+from qkernels.formats import Encoding
 from qkernels.kernels.gpu import layout
 
 STRIP = tl.constexpr(layout.STRIP)
@@ -24,217 +22,299 @@ ENCODINGS = {encoding: number for number, encoding in enumerate(Encoding)}
 F16, BF16, F32, I8, E8M0, E4M3 = (
     tl.constexpr(ENCODINGS[Encoding[name]]) for name in ("F16", "BF16", "F32", "I8", "E8M0", "E4M3")
 )
-MAGICS = (0x64006400, 0x43004300, 0x3B003B00)
-"""Twice each of: 1024 in float16, 128 in bfloat16, and 128 * 2^-16 in bfloat16."""
-_MAGICS, _TABLE = tl.constexpr(32), tl.constexpr(32 + len(MAGICS))
-
-
-@cache  # and so never freed: a CUDA graph may point to it
-def constants_of(fmt: Format, device: torch.device) -> Tensor:
-    table = torch.tensor(fmt.table, dtype=torch.float32, device=device).view(torch.int32)
-    return torch.cat([table.new_tensor([*range(32), *MAGICS]), table])
 
 
 @triton.jit
-def _one(pointer):
-    """A number as a loaded tensor. In a register, a magic number shares the mask's instruction."""
-    return tl.load(pointer + tl.zeros((1, 1, 1), tl.int32))
-
-
-@triton.jit
-def locate(w_ptr, constants, expert, N, K, F: tl.constexpr):
+def locate(w_ptr, table, expert, N, K, F: tl.constexpr):
     """One matrix, and the line with its global scale and its headroom."""
     strips = tl.cdiv(N, STRIP).to(tl.int64)
     code_bytes, factor_bytes = strips * K * (4 * F.bits), strips * (K // F.block) * F.factor_bytes
     codes = w_ptr + expert * (code_bytes + factor_bytes + F.line + K * (4 * F.permuted))
-    codes = tl.multiple_of(codes, 16)
-    factors = codes + code_bytes
-    line = (factors + factor_bytes).to(tl.pointer_type(tl.float32))
-    return (codes.to(tl.pointer_type(tl.int32)), factors, constants, N, K), line
+    codes = tl.multiple_of(codes, 16).to(tl.pointer_type(tl.int32))
+    factors = codes + code_bytes // 4
+    line = (factors + factor_bytes // 4).to(tl.pointer_type(tl.float32))
+    return (codes, factors, table, N, K), line
 
 
 @triton.jit
 def gains(line, F: tl.constexpr, KIND: tl.constexpr):
     """Factors for the weights and for the result. In float16 the weights may need headroom."""
     if tl.float16 == KIND:
-        return _one(line + 1), tl.load(line) / tl.load(line + 1)
+        return tl.load(line + 1), tl.load(line) / tl.load(line + 1)
     else:
-        return _one(line) if F.global_scale else 1.0, 1.0
+        return tl.load(line) if F.global_scale else 1.0, 1.0
 
 
 @triton.jit
-def _plane(
-    w, first, units, F: tl.constexpr, LOW: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr
-):
-    """int32 [slice, row, pair]: some bits of two neighbouring codes, in the halves of a word."""
-    codes, _, constants, N, K = w
-    SLICES: tl.constexpr = units.shape[0]
-    UNITS: tl.constexpr = units.shape[1]
-    RUN: tl.constexpr = min(ROWS, STRIP)  # rows that lie together
-    strips = tl.minimum(tl.arange(0, ROWS // RUN) + first // STRIP, (N - 1) // STRIP)
-    at = (units[:, None, :, None] * F.bits + LOW) * STRIP + tl.arange(0, RUN * WIDTH)
-    if RUN < STRIP:
-        at += first % STRIP // RUN * (RUN * WIDTH)
-    words = tl.load(codes + strips[None, :, None, None].to(tl.int64) * (K * F.bits) + at)
-    words = tl.reshape(words, (SLICES, ROWS // RUN, UNITS, RUN, WIDTH))
-    words = tl.reshape(tl.permute(words, (0, 1, 3, 2, 4)), (SLICES, ROWS, UNITS, 1, WIDTH))
-    shifts = tl.load(constants + tl.arange(0, 16 // WIDTH)[None, None, None, :, None] * WIDTH)
-    pairs = words >> shifts & ((1 << WIDTH) - 1) * 0x10001
-    return tl.reshape(pairs, (SLICES, ROWS, UNITS * 16)) << LOW
+def literal(VALUE: tl.constexpr, KIND: tl.constexpr):
+    """Triton 3.6 would round a bfloat16 literal to six decimal places."""
+    return tl.full((), VALUE, tl.float32).to(KIND)
 
 
 @triton.jit
-def _halves(pairs, KIND: tl.constexpr, GROUP: tl.constexpr):
-    """[slice, row, group, k]"""
-    both = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-    both = tl.reshape(both, (pairs.shape[0], pairs.shape[1], 2 * pairs.shape[2] // GROUP, GROUP))
-    return both.to(KIND, bitcast=True)
+def _threads(T: tl.constexpr):
+    """Each thread's lane, and its warp's first strip, half of a strip, and column."""
+    thread = tl.arange(0, 32 * T.warps)
+    warp = thread // 32
+    if T.rows == 4:
+        return thread % 32, warp * 0, warp * 0, warp * T.run
+    else:
+        return thread % 32, warp // 2, warp % 2, warp * 0
 
 
 @triton.jit
-def entries(
-    w, first, tile, F: tl.constexpr, KIND: tl.constexpr, SHRINK: tl.constexpr, MIDDLE: tl.constexpr
-):
-    """[slice, row, group, k]: `(table[code] - zero - MIDDLE) * SHRINK`, at a tile's `places`.
+def _fetch(base, step, at, columns, w, first, k, T: tl.constexpr, WORDS: tl.constexpr):
+    """int32 [strip, place, word, thread], from `at` [place, thread] in each of the thread's strips.
 
-    It is exact: in KIND, or if entries are too long for that, in float32. Two codes at a time are
-    ORed into the mantissas of two 16-bit floats, so no conversion is needed. That magic number goes
-    at once: taken out after a dot, it would cancel the sum's digits.
+    `at`, and the `step` between strips, count runs of WORDS. `columns` are those of the places.
     """
-    units, rows, columns = tile
-    ZERO: tl.constexpr = F.zero
-    ROWS: tl.constexpr = rows.shape[1]
-    GROUP: tl.constexpr = min(F.group, 32 * units.shape[1])
-    constants, pairs = w[2], 0
-    for power in tl.static_range(3, -1, -1):
-        if F.bits >> power & 1:
-            pairs |= _plane(w, first, units, F, F.bits >> power + 1 << power + 1, 1 << power, ROWS)
-    if F.mantissa > 0:  # a small float: its fields move to a half's
-        HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == KIND else tl.float16
-        LEFT: tl.constexpr = HALF.fp_mantissa_width - F.mantissa
-        SIZES: tl.constexpr = ((1 << F.bits - 1) - 1 << LEFT) * 0x10001
-        fields = pairs << LEFT & SIZES | pairs << 16 - F.bits & -0x7FFF8000
-        found = _halves(fields, HALF, GROUP).to(KIND)
-        found *= F.step * F.gain * SHRINK * 2.0 ** (HALF.exponent_bias - 15)
-    elif F.step == 0:
-        table = constants.to(tl.pointer_type(tl.float32)) + _TABLE
-        found = tl.load(table + _halves(pairs, tl.int16, GROUP)) * SHRINK
-        if not F.long_entries:
-            found = found.to(KIND)
-    elif tl.bfloat16 == KIND and F.bits < 8:
-        magic = _one(constants + _MAGICS + (1 if SHRINK == 1 else 2))
-        found = _halves(pairs * F.step | magic, KIND, GROUP) - (128.0 + MIDDLE - F.start) * SHRINK
+    N, K = w[3], w[4]
+    SHAPE: tl.constexpr = (T.strips, at.shape[0], at.shape[1])
+    COUNT: tl.constexpr = T.strips * at.numel
+    strips = tl.arange(0, T.strips)[:, None, None] + _threads(T)[1]
+    if T.block_n > STRIP:
+        strips = tl.minimum(strips, (N - 1) // STRIP - first // STRIP)
+    at = tl.max_contiguous(tl.reshape(strips * step + at, (COUNT,)), 1)
+    base += tl.cast(first // STRIP, tl.int64) * step * WORDS
+    pointers = base + (at[:, None] * WORDS + tl.arange(0, WORDS))
+    if T.even:
+        words = tl.load(pointers)
     else:
-        magic = _one(constants + _MAGICS)
-        found = _halves(pairs * F.step | magic, tl.float16, GROUP) - (1024.0 + MIDDLE - F.start)
-        if tl.float16 != KIND:
-            found = (found.to(tl.float32) * SHRINK).to(KIND)
-    if len(ZERO) > 0:
-        found -= (term(w, rows, columns, F, ZERO) * SHRINK).to(KIND)
-    return found
+        columns = tl.reshape(tl.broadcast_to(columns[None], SHAPE), (COUNT,))
+        words = tl.load(pointers, (columns < K - k)[:, None], 0)
+    return tl.permute(tl.reshape(words, (SHAPE[0], SHAPE[1], SHAPE[2], WORDS)), (0, 1, 3, 2))
 
 
 @triton.jit
-def _factor(
-    start, constants, k, row, ENCODING: tl.constexpr, BITS: tl.constexpr, SPAN: tl.constexpr
-):
-    """Its value, or half of an e8m0's. Triton fetches ahead only if it loads whole words."""
+def _plane(w, first, k, F, T, LOW: tl.constexpr, WIDTH: tl.constexpr, above):
+    """int32 [strip, unit, pair, thread]: some bits of two codes, in the halves of a word."""
+    lane, _, half, start = _threads(T)
+    WORDS: tl.constexpr = max(1, WIDTH * T.rows // 4)
+    columns = start + tl.arange(0, T.run // 32)[:, None] * 32
+    at = (columns * F.bits + LOW * 32 + lane * WIDTH + half * WIDTH // 2) // WORDS
+    words = _fetch(w[0] + k * F.bits, w[4] * F.bits // WORDS, at, columns, w, first, k, T, WORDS)
+    if WIDTH * T.rows < 4:
+        words >>= half * 8
+    pairs, bit = repeated(words, 4 * T.rows // WORDS), _bits(WIDTH, T)
+    to = above + LOW + (F.step == 2)
+    pairs = tl.where(bit > to, pairs >> (bit - to & 31), pairs << (to - bit & 31))
+    return pairs & ((1 << WIDTH) - 1) * 0x10001 << to
+
+
+@triton.jit
+def _bits(WIDTH: tl.constexpr, T: tl.constexpr):
+    """[pair, 1]: where each lies in a word of a plane."""
+    return (tl.arange(0, 4 * T.rows) * WIDTH % 16)[:, None]
+
+
+@triton.jit
+def repeated(t, TIMES: tl.constexpr):
+    """[a, b, c, thread] to [a, b, c * TIMES, thread]"""
+    OUTER: tl.constexpr = t.numel // t.shape[3]
+    wide = tl.broadcast_to(tl.reshape(t, (OUTER, 1, t.shape[3])), (OUTER, TIMES, t.shape[3]))
+    return tl.reshape(wide, (t.shape[0], t.shape[1], t.shape[2] * TIMES, t.shape[3]))
+
+
+@triton.jit
+def _stretched(t, LENGTH: tl.constexpr):
+    """[a, b, c, thread] to [a, LENGTH, c, thread]"""
+    flat = tl.reshape(t, (t.shape[0], t.shape[1], 1, t.shape[2] * t.shape[3]))
+    return tl.reshape(
+        repeated(flat, LENGTH // t.shape[1]), (t.shape[0], LENGTH, t.shape[2], t.shape[3])
+    )
+
+
+@triton.jit
+def _halves(pairs, KIND: tl.constexpr):
+    """Each word as its low half and its high half."""
+    shifts = tl.arange(0, 2 * pairs.shape[2])[:, None] % 2 * 16
+    return (repeated(pairs, 2) >> shifts).to(tl.int16).to(KIND, bitcast=True)
+
+
+@triton.jit
+def _spread(t, T: tl.constexpr):
+    """A term [strip, group, row, thread], once for each pair of codes."""
+    UNITS: tl.constexpr = T.run // 32
+    if t.shape[1] > UNITS:  # two groups in a unit
+        t = tl.permute(tl.reshape(t, (T.strips * UNITS, 2, T.rows, t.shape[3])), (0, 2, 1, 3))
+        return repeated(tl.reshape(t, (T.strips, UNITS, 2 * T.rows, t.shape[3])), 2)
+    else:
+        return _stretched(repeated(t, 4), UNITS)
+
+
+@triton.jit
+def _codes(w, first, k, F: tl.constexpr, T: tl.constexpr, above, onto):
+    """int32 [strip, unit, pair, thread]: two codes, `above` bits up in the halves of `onto`."""
+    PLANES: tl.constexpr = F.planes
+    pairs = onto | _plane(w, first, k, F, T, 0, PLANES[1], above)
+    for i in tl.static_range(2, len(PLANES), 2):
+        # ORs would be regrouped, and then no longer share the masks' instructions.
+        pairs ^= _plane(w, first, k, F, T, PLANES[i], PLANES[i + 1], above)
+    return pairs
+
+
+@triton.jit
+def looked_up(table, w, first, k, F: tl.constexpr, T: tl.constexpr):
+    """Each code's entry of `table`, which has one in each lane, so that a look-up is a shuffle."""
+    index = _halves(_codes(w, first, k, F, T, 0, 0), tl.uint16).to(tl.int32)
+    SHAPE: tl.constexpr = (index.numel // 32, 32)
+    found = tl.gather(tl.broadcast_to(table[None, :], SHAPE), tl.reshape(index, SHAPE), 1)
+    return tl.reshape(found, index.shape)
+
+
+@triton.jit
+def table_of(w, F: tl.constexpr):
+    return tl.load(w[2] + tl.arange(0, 32) % (1 << F.bits))
+
+
+@triton.jit
+def _small_floats(w, first, k, F, T, KIND: tl.constexpr, SHRINK: tl.constexpr):
+    """Their fields move to a half's."""
+    HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == KIND else tl.float16
+    LEFT: tl.constexpr = HALF.fp_mantissa_width - F.mantissa
+    SIZES: tl.constexpr = ((1 << F.bits - 1) - 1 << LEFT) * 0x10001
+    pairs = _codes(w, first, k, F, T, 0, 0)
+    found = _halves(pairs << LEFT & SIZES | pairs << 16 - F.bits & -0x7FFF8000, HALF).to(KIND)
+    return found * literal(F.step * F.gain * 2.0 ** (HALF.exponent_bias - 15 - SHRINK), KIND)
+
+
+@triton.jit
+def _integers(w, first, k, F, T, KIND: tl.constexpr, SHRINK: tl.constexpr, MIDDLE: tl.constexpr):
+    """Two codes at a time are ORed into the mantissas of two 16-bit floats: no conversion.
+
+    That magic number goes at once. Taken out after a dot, it would cancel the sum's digits.
+    """
+    ZERO: tl.constexpr = F.zero
+    DIRECT: tl.constexpr = tl.bfloat16 == KIND and F.bits < 8
+    HALF: tl.constexpr = tl.bfloat16 if DIRECT else tl.float16
+    DIGITS: tl.constexpr = HALF.fp_mantissa_width
+    DOWN: tl.constexpr = SHRINK if DIRECT else 0
+    # Codes of one plane that already lie within a mantissa need no shift.
+    REACH: tl.constexpr = (DIGITS + 1 - F.step) // F.bits * F.bits if len(F.planes) == 2 else 1
+    above = _bits(F.bits, T) % REACH
+    power = DIGITS - above - DOWN  # at which the bit `above` counts one
+    magic = (power + HALF.exponent_bias << DIGITS) * 0x10001 + _nothing(w)
+    found = _halves(_codes(w, first, k, F, T, above, magic), HALF)
+    if len(ZERO) > 0:  # the magic number, with the zero point in a code's place
+        zero = _stored(w, first, k, F, T, ZERO[0], ZERO[2], ZERO[3], 1) & (1 << ZERO[2]) - 1
+        bias = ((_spread(zero, T) << above) + magic).to(tl.int16).to(HALF, bitcast=True)
+    else:
+        bias = (power + 127 << 23).to(tl.float32, bitcast=True) + (MIDDLE - F.start) * 2.0**-DOWN
+        bias = bias.to(HALF)[None, None]
+    found -= repeated(bias, 2)
+    return found if HALF == KIND else (found.to(tl.float32) * 2.0**-SHRINK).to(KIND)
+
+
+@triton.jit
+def _nothing(w):
+    """0, unknown to the compiler. A number in a register can share an instruction with a mask."""
+    return w[3] >> 31
+
+
+@triton.jit
+def entries(w, first, k, F, T, KIND: tl.constexpr, SHRINK: tl.constexpr, MIDDLE: tl.constexpr):
+    """[strip, unit, weight, thread]: `(table[code] - zero - MIDDLE) * 2^-SHRINK`.
+
+    It is exact: in KIND, or if entries are too long for that, in float32.
+    """
+    if F.mantissa > 0:
+        return _small_floats(w, first, k, F, T, KIND, SHRINK)
+    elif F.step == 0:
+        table = table_of(w, F) * 2.0**-SHRINK
+        return looked_up(table if F.long_entries else table.to(KIND), w, first, k, F, T)
+    else:
+        return _integers(w, first, k, F, T, KIND, SHRINK, MIDDLE)
+
+
+@triton.jit
+def _stored(w, first, k, F, T, START, BITS, SPAN, SPREAD: tl.constexpr):
+    """int32 [strip, place, row, thread], with a factor in its lowest BITS."""
+    lane, _, half, start = _threads(T)
+    GROUP: tl.constexpr = min(F.group, T.run // SPREAD)
+    STEP: tl.constexpr = max(SPAN, GROUP * SPREAD)
+    STRIDE: tl.constexpr = max(BITS, 8)
+    WORDS: tl.constexpr = max(1, T.rows * STRIDE // 32)
+    BLOCK: tl.constexpr = F.factor_bytes // 4
+    columns = start + tl.arange(0, max(1, T.run // STEP))[:, None] * STEP
+    if SPREAD > 1:
+        columns += lane % 4 * SPREAD // 4 * GROUP
+    row = lane // 4 * 4 + half * 2
     bit = row % 16 * 8 + row // 16 * 4 if BITS == 4 else row * BITS
-    word = tl.load(start.to(tl.pointer_type(tl.int32)) + (k // SPAN * BITS + bit // 32))
-    if BITS < 32:
-        word >>= tl.load(constants + bit % 32)
+    at = (columns // F.block * BLOCK + columns % F.block // SPAN * BITS + bit // 32) // WORDS
+    base = w[1] + (k // F.block * BLOCK + k % F.block // SPAN * BITS + START // 4)
+    words = _fetch(base, w[4] // F.block * (BLOCK // WORDS), at, columns, w, first, k, T, WORDS)
+    if T.rows * BITS < 32:
+        words >>= bit % 32
+    return repeated(words, T.rows // WORDS) >> (tl.arange(0, T.rows) * STRIDE % 32)[:, None]
+
+
+@triton.jit
+def _decoded(word, ENCODING: tl.constexpr, BITS: tl.constexpr, nothing):
+    """A factor's value, or half of an e8m0's."""
     if ENCODING == F16:
         value = word.to(tl.int16).to(tl.float16, bitcast=True)
     elif ENCODING == BF16:
         value = (word << 16).to(tl.float32, bitcast=True)
     elif ENCODING == F32:
         value = word.to(tl.float32, bitcast=True)
-    elif ENCODING == I8:
-        value = word.to(tl.int8)
     elif ENCODING == E8M0:  # the two smallest are subnormal
         byte = word & 255
         value = tl.where(byte < 2, byte + 1 << 21, byte - 1 << 23).to(tl.float32, bitcast=True)
     elif ENCODING == E4M3:
         value = ((word & 128) << 8 | (word & 127) << 7).to(tl.int16)
         value = value.to(tl.float16, bitcast=True) * 256.0
-    else:
-        value = word & (1 << BITS) - 1
+    else:  # into the mantissa of 2^23, since a conversion is slow
+        SIGN: tl.constexpr = 128 if ENCODING == I8 else 0
+        value = word & (1 << BITS) - 1 ^ 0x4B000000 + SIGN + nothing
+        value = value.to(tl.float32, bitcast=True) - (2.0**23 + SIGN)
     return value.to(tl.float32)
 
 
 @triton.jit
-def term(w, rows, k, F: tl.constexpr, TERM: tl.constexpr):
-    """float32: the product of a term's factors at `rows` and `k`, which broadcast."""
-    _, factors, constants, N, K = w
-    strips = tl.minimum(rows // STRIP, (N - 1) // STRIP).to(tl.int64)
-    block = factors + strips * (K // F.block * F.factor_bytes) + k // F.block * F.factor_bytes
+def term(w, first, k, F, T, TERM: tl.constexpr, SPREAD: tl.constexpr):
+    """float32 [strip, group, row, thread]: the product of a term's factors.
+
+    The four threads with the same rows share out each SPREAD groups.
+    """
+    GROUPS: tl.constexpr = max(1, T.run // (F.group * SPREAD))
     product = 1.0
     for i in tl.static_range(0, len(TERM), 4):
-        product *= _factor(
-            block + TERM[i],
-            constants,
-            k % F.block,
-            rows % STRIP,
-            TERM[i + 1],
-            TERM[i + 2],
-            TERM[i + 3],
-        )
+        word = _stored(w, first, k, F, T, TERM[i], TERM[i + 2], TERM[i + 3], SPREAD)
+        product *= _stretched(_decoded(word, TERM[i + 1], TERM[i + 2], _nothing(w)), GROUPS)
     return product
 
 
 @triton.jit
-def places(w, first, k, T: tl.constexpr, SLICES: tl.constexpr, GROUP: tl.constexpr):
-    """A tile's units [slice, unit], and its rows and its groups' columns, as `entries` has them.
-
-    Past K, the last of the weights are read again.
-    """
-    K, starts = w[4], k + tl.arange(0, SLICES)[:, None] * (T.block_k // SLICES)
-    units = starts // 32 + tl.arange(0, T.block_k // SLICES // 32)
-    columns = (starts + tl.arange(0, T.block_k // SLICES // GROUP) * GROUP)[:, None, :, None]
-    if not T.even:
-        units, columns = tl.minimum(units, K // 32 - 1), tl.minimum(columns, K - GROUP)
-    return units, first + tl.arange(0, T.block_n)[None, :, None, None], columns
+def operand(t, T: tl.constexpr):
+    """As `entries` gives them, to [warp, the warp's row, column]."""
+    t = tl.reshape(t, (T.strips, T.run // 32, T.rows, 4, 2, T.warps, 8, 4))
+    t = tl.permute(t, (5, 0, 2, 6, 1, 3, 7, 4))
+    return tl.reshape(t, (T.warps, T.strips * T.rows * 8, T.run))
 
 
 @triton.jit
-def values(
-    w, gain, first, k, F: tl.constexpr, T: tl.constexpr, KIND: tl.constexpr, SLICES: tl.constexpr
-):
-    """[slice, row, k] in KIND: a tile of the weights themselves, times `gain`."""
+def values(w, gain, first, k, F: tl.constexpr, T: tl.constexpr, KIND: tl.constexpr):
+    """[row, column] in KIND: a tile of the weights themselves, times `gain`."""
     SCALE: tl.constexpr = F.scale
     OFFSET: tl.constexpr = F.offset
     WORK: tl.constexpr = KIND if T.half_scales else tl.float32
-    tile = places(w, first, k, T, SLICES, min(F.group, T.block_k // SLICES))
-    _, rows, columns = tile
-    found = entries(w, first, tile, F, WORK, 1.0, 0)
-    scale = (term(w, rows, columns, F, SCALE) * gain).to(WORK)
+    found = entries(w, first, k, F, T, WORK, 0, 0)
+    scale = repeated(_spread((term(w, first, k, F, T, SCALE, 1) * gain).to(WORK), T), 2)
     if len(OFFSET) > 0:
-        offset = (term(w, rows, columns, F, OFFSET) * gain).to(WORK)
-        found = tl.fma(
-            found, tl.broadcast_to(scale, found.shape), tl.broadcast_to(offset, found.shape)
-        )
+        offset = repeated(_spread((term(w, first, k, F, T, OFFSET, 1) * gain).to(WORK), T), 2)
+        found = tl.fma(found, scale, offset)
     else:
         found *= scale
-    return tl.reshape(found.to(KIND), (SLICES, T.block_n, T.block_k // SLICES))
+    return tl.reshape(operand(found.to(KIND), T), (T.block_n, T.block_k))
 
 
 @triton.jit
 def split(x, KIND: tl.constexpr):
-    """A float32 as a part that a tensor core reads whole (at most 11 bits), and the rest."""
-    if tl.float32 == KIND:
-        high = (x.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+    """A float32 as a part that a tensor core reads whole as KIND, and the rest."""
+    bits = x.to(tl.int32, bitcast=True)
+    if tl.bfloat16 == KIND:
+        high = (bits >> 16).to(tl.int16).to(KIND, bitcast=True)
+        return high, x - (bits & -65536).to(tl.float32, bitcast=True)
     else:
-        high = x.to(KIND)
-    return high, (x - high.to(tl.float32)).to(KIND)
-
-
-@triton.jit
-def dot(a, x, total, LONG: tl.constexpr):
-    """`total + a @ x`, to float32's precision. LONG says that `a` is float32 with over 8 bits."""
-    if LONG:
-        a, rest = split(a, x.dtype)
-        total = tl.dot(rest, x, total)
-    if x.dtype == tl.float32:
-        x, low = split(x, tl.float32)
-        total = tl.dot(a, low, total)
-    return tl.dot(a, x, total)
+        high = (bits & -8192).to(tl.float32, bitcast=True).to(KIND)
+        return high, x - high.to(tl.float32)
