@@ -12,7 +12,7 @@ from qkernels.formats.ggml import encode_blocks, row_bytes
 from qkernels.formats.mlx import encode_arrays, mlx_twin
 from qkernels.formats.quantizers.rules import NV_RANGE
 from qkernels.kernels.choice import default_kernel, layout_for
-from qkernels.kernels.layout import FLOAT_BAND, Layout, allocate, bands
+from qkernels.kernels.layout import FLOAT_BAND, Layout, allocate, bands, float_band
 
 Rows = Callable[[int, slice], Canonical]
 """(expert, rows) -> those rows in the canonical form."""
@@ -84,7 +84,7 @@ class QuantizedWeight:
         """`parts` are the columns and the type of each tensor that `convert` gives."""
         *experts, n, _ = self.shape
         outputs = [allocate((len(self.data), n, width), self.device, t) for width, t in parts]
-        for expert, band in bands(self.shape):
+        for expert, band in bands(self.shape, float_band(self.device)):
             for out, values in zip(outputs, convert(self.rows(expert, band)), strict=True):
                 out[expert, band] = values
         return [out.view(*experts, n, out.shape[-1]) for out in outputs]

@@ -13,7 +13,7 @@ from interpreter import mend_interpreter
 from numerics import EVERY, SAMPLE
 
 from qkernels.bench import Unsupported
-from qkernels.bench.peers import ggml as ggml_peer
+from qkernels.bench.peers import ggml_library as ggml_peer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

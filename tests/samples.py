@@ -1,8 +1,8 @@
 """Made-up measurements with round numbers, for the code that stores and shows them."""
 
+from qkernels.bench.cases import Case
 from qkernels.bench.limits import Limits
 from qkernels.bench.machine import Machine
-from qkernels.bench.race import Case
 from qkernels.bench.supervisor import Measurement
 
 MACHINE = Machine("cpu", "Test CPU", "avx2", 2, 2**20)

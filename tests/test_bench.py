@@ -17,12 +17,13 @@ from torch._subclasses import FakeTensorMode
 import qkernels as qk
 from qkernels import bench
 from qkernels.bench import machine
+from qkernels.bench.cases import Settings
 from qkernels.bench.check import Reference, Wrong
 from qkernels.bench.contender import Series
 from qkernels.bench.conversion import conversions
 from qkernels.bench.peers import ggml as ggml_peer
-from qkernels.bench.peers import ggml_cuda, pytorch
-from qkernels.bench.race import Settings, race
+from qkernels.bench.peers import ggml_cuda, ggml_library, pytorch
+from qkernels.bench.race import race
 from qkernels.bench.registry import CONTENDERS
 from qkernels.bench.stopwatch import interleave
 from qkernels.formats.ggml import BLOCKS
@@ -225,7 +226,7 @@ def test_the_graphs_for_ggmls_cuda_backend_are_right_on_its_cpu_one(ggml):
     call = CONTENDERS["ggml-cuda"].prepare(w).build(3)
     for x in (torch.randn(2, 512), torch.randn(2, 512), torch.randn(9, 512)):
         assert_within_bound(call(x), x, w, "int8")
-    graph = ctypes.c_void_p(call.graphs[2][1])
+    graph = ctypes.c_void_p(call.graphs[2, id(None)][1])
     assert ggml.library().ggml_graph_n_nodes(graph) == 3 * ggml_cuda.REPEATS
 
 
@@ -244,12 +245,12 @@ def test_tinygemm_is_given_the_shapes_that_torch_asks_for(monkeypatch):
 
 def test_ggml_is_built_for_this_cpu(ggml):
     assert not CONTENDERS["ggml"].prepare(qk.random_weight((8, 32), "q4_0")).scalar
-    assert ggml._is_scalar(qk.FORMATS["q4_0"], features=[])
+    assert ggml_peer._is_scalar(qk.FORMATS["q4_0"], features=[])
 
 
 def test_a_missing_peer_is_skipped_with_its_reason(monkeypatch):
-    monkeypatch.setattr(ggml_peer, "find_spec", lambda name: None)
-    monkeypatch.setattr(ggml_peer, "library", ggml_peer.library.__wrapped__)
+    monkeypatch.setattr(ggml_library, "find_spec", lambda name: None)
+    monkeypatch.setattr(ggml_peer, "library", ggml_library.library.__wrapped__)
     ours, peer, *_ = run(["dot", "ggml"])
     assert (ours.status, peer.status) == ("timed", "skipped")
     assert "make peers" in peer.reason

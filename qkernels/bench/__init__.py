@@ -1,8 +1,8 @@
 """Contenders, the check that they must pass, and the stopwatch."""
 
+from qkernels.bench.cases import Entry, entries
 from qkernels.bench.compiling import machine_code
 from qkernels.bench.contender import Bound, Contender, Unsupported
-from qkernels.bench.race import Entry, entries
 from qkernels.bench.supervisor import measure
 from qkernels.bench.tuner import tune
 from qkernels.bench.workload import Workload

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qkernels.kernels.layout import bands
+from qkernels.kernels.layout import bands, float_band
 from qkernels.weight import QuantizedWeight
 
 MIN_OUTPUTS = 256
@@ -23,29 +23,39 @@ class Wrong(Exception):
 
 @dataclass(frozen=True)
 class Reference:
-    """`x @ w.dequantize().T` in float64, for x [tokens, K]."""
+    """`x @ w.dequantize().T` in float64."""
 
     y: Tensor
+    """[tokens, N], or for a stack [pairs, N]."""
     usual: Tensor
-    """[N]: the RMS that each column has for activations like these."""
+    """[experts, N]: the RMS that each column has for activations like these."""
+    experts: Tensor
+    """Of each row of y."""
     dense: Tensor | None
     """For the half types, the result of torch's own dense matmul in that type."""
 
     @classmethod
-    def of(cls, x: Tensor, w: QuantizedWeight) -> "Reference":
-        wide, half = x.double(), x.dtype != torch.float32
-        y, norms = wide.new_empty(len(x), w.shape[0]), wide.new_empty(w.shape[0])
-        dense = x.new_empty(y.shape) if half else None
-        for expert, band in bands(w.shape):
-            values = w.rows(expert, band).dequantize()
-            y[:, band], norms[band] = wide @ values.double().T, values.norm(dim=1)
-            if dense is not None:
-                dense[:, band] = x @ values.to(x.dtype).T
-        return cls(y, norms * wide.square().mean().sqrt(), dense)
+    def of(cls, x: Tensor, w: QuantizedWeight, experts: Tensor | None = None) -> "Reference":
+        """x and `experts` are as `matmul` or `gather_matmul` takes them."""
+        x, n = x.flatten(0, -2), w.shape[-2]
+        ids = x.new_zeros(len(x), dtype=torch.int64) if experts is None else experts.flatten()
+        y, norms = (x.new_zeros(rows, n, dtype=torch.float64) for rows in (len(ids), len(w.data)))
+        dense = None if x.dtype == torch.float32 else x.new_empty(y.shape)
+        for expert in ids.unique().tolist():
+            (rows,) = (ids == expert).nonzero(as_tuple=True)
+            own = x[rows // (len(ids) // len(x))]
+            wide = own.double()
+            for _, band in bands(w.shape[-2:], float_band(x.device)):
+                values = w.rows(expert, band).dequantize()
+                y[rows, band], norms[expert, band] = wide @ values.double().T, values.norm(dim=1)
+                if dense is not None:
+                    dense[rows, band] = own @ values.to(x.dtype).T
+        return cls(y, norms * x.double().square().mean().sqrt(), ids, dense)
 
     def judge(self, y: Tensor, activations: str) -> float:
         """The NMSE of results for the first len(y) tokens. Raises Wrong if it is out of bounds."""
-        expected = self.y[: len(y)]
+        y = y.flatten(0, -2)
+        expected, usual = self.y[: len(y)], self.usual[self.experts[: len(y)]]
         if not y.isfinite().all():
             raise Wrong("the result holds NaN or infinity")
         error = (y.double() - expected).abs_()
@@ -61,7 +71,7 @@ class Reference:
             worst, bound = max(map(_ratio, *parts)), FLOAT32_NMSE
         if worst > bound:
             raise Wrong(f"NMSE is {worst:.2g}, and the bound is {bound:.2g}")
-        strays = (error > STRAY * self.usual + 1e-6 * self.usual.mean()).nonzero()
+        strays = (error > STRAY * usual + 1e-6 * usual.mean()).nonzero()
         if len(strays):
             raise Wrong(f"{len(strays)} outputs are far off, the first at {strays[0].tolist()}")
         return nmse

@@ -11,7 +11,8 @@ from qkernels.kernels.layout import allocate
 from qkernels.ops import DTYPES
 from qkernels.weight import QuantizedWeight
 
-Call = Callable[[Tensor], Tensor]
+Call = Callable[..., Tensor]
+"""It takes x, and for a stack of experts also `experts=`."""
 
 
 class Unsupported(Exception):
@@ -31,13 +32,23 @@ class Contender:
     ours: bool = False
     typed: bool = False
     """Whether `prepare` must also be told the type of x, as `dtype=`."""
+    stacks: bool = False
+    """Whether it also takes a stack of experts."""
+    baseline: str = ""
+    """A contender of the same race, with whose time and result this one's are compared."""
+    identical: bool = False
+    """Whether a bit that differs from the baseline's result makes this one wrong."""
+    tunes: bool = False
+    """Whether its first calls time themselves, so that it needs a GPU to itself for them."""
 
     @classmethod
     def of(cls, fn: Callable[[Tensor, QuantizedWeight], Tensor], **limits: Any) -> Self:
         """Wrap a plain `fn(x, w)`."""
         return cls(fn.__name__, lambda w: Bound(fn, (w,)), **limits)
 
-    def check_limits(self, dtype: torch.dtype, device: torch.device) -> None:
+    def check_limits(self, dtype: torch.dtype, device: torch.device, stack: bool = False) -> None:
+        if stack and not self.stacks:
+            raise Unsupported("does not take a stack of experts")
         if device.type not in self.devices:
             raise Unsupported(f"does not run on {device.type}")
         if dtype not in self.dtypes:
@@ -58,9 +69,15 @@ class Bound:
     """Whether it may have a pool besides torch's, which would spin on into the next turn."""
     again: "Callable[[], Bound] | None" = None
     """Makes a copy, for an `fn` that keeps its own references to what is held."""
+    placed: bool = False
+    """Whether all that is held came from `allocate`, so that it can be a race's only copy."""
+    waits: bool = False
+    """Whether it waits for a GPU, so that no CUDA graph can hold it."""
+    loads: dict[int, int] | None = None
+    """In the compiled code, for a block of weights: how many loads there are of so many bits."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.fn(x, *self.held)
+    def __call__(self, x: Tensor, **experts: Tensor) -> Tensor:
+        return self.fn(x, *self.held, **experts)
 
     @property
     def nbytes(self) -> int:
@@ -73,7 +90,10 @@ class Bound:
 @dataclass(frozen=True)
 class Series:
     """For a library that runs whole graphs: `build(count)` gives one call that multiplies by so
-    many copies of the weight in turn. Its time is shared out among them."""
+    many copies of the weight in turn. Its time is shared out among them.
+
+    For a stack, `experts` is [routing, T, topk]. Each copy meets every routing, the first one last.
+    """
 
     build: Callable[[int], Call]
     nbytes: int
@@ -83,8 +103,8 @@ class Series:
     repeats: int = 1
     """How often a call goes through all of them."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.build(1)(x)
+    def __call__(self, x: Tensor, **experts: Tensor) -> Tensor:
+        return self.build(1)(x, **experts)
 
 
 def _clone(part: Tensor | QuantizedWeight) -> Tensor | QuantizedWeight:

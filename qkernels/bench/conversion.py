@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Unsupported
-from qkernels.bench.peers.ggml import quantize_blocks
+from qkernels.bench.peers.ggml_library import quantize_blocks
 from qkernels.bench.stopwatch import interleave, short
 from qkernels.bench.workload import Workload, quantized
 from qkernels.create import from_ggml, from_mlx, quantize

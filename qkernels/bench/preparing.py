@@ -4,10 +4,12 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import wait
 
+import loky
 import torch
 
+from qkernels.bench.cases import Entry
 from qkernels.bench.compiling import compiling, problem_of, target_of
-from qkernels.bench.race import Entry
+from qkernels.bench.sharing import using
 from qkernels.bench.tuner import tune
 from qkernels.bench.workload import Workload
 from qkernels.create import random_weight
@@ -18,19 +20,20 @@ def prepare_triton(
     entries: Sequence[Entry], workload: Workload, device: torch.device, seconds: float
 ) -> None:
     """`seconds` of tuning are shared among the cases. Without any, the table stays as it is."""
-    shape = (workload.n, workload.k)
+    shape = workload.shape
     cases = {
-        problem_of(e.format, e.dtype, m, shape)[0]: m
+        problem_of(e.format, e.dtype, m, shape, workload.topk)[0]: m
         for e in entries
         if e.contender.name == "triton" and device.type in e.contender.devices
         if workload.k % e.format.block == 0
         for m in e.m
     }
-    if device.type == "cuda":
-        gpu = configs.gpu_of(device)
-        wait([compiling(target_of(device), p, configs.default(p, gpu)) for p in cases])
+    if device.type == "cuda" and loky.cpu_count() > 1:
+        gpu, experts = configs.gpu_of(device), workload.experts or 1
+        with using(device, alone=False):
+            wait([compiling(target_of(device), p, configs.default(p, gpu), experts) for p in cases])
     deadline = time.monotonic() + seconds
     for done, (problem, m) in enumerate(cases.items() if seconds else ()):
         if (left := deadline - time.monotonic()) > 0 or not done:
             w = random_weight(shape, problem.format, seed=0, kernel="triton").to(device)
-            tune(w, m, problem.dtype, seconds=left / (len(cases) - done))
+            tune(w, m, problem.dtype, seconds=left / (len(cases) - done), topk=workload.topk)

@@ -1,158 +1,129 @@
 """One race: prepare some entries, check each against float64, and time them side by side."""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache, partial
-from typing import Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qkernels.bench.check import MIN_OUTPUTS, Reference, Wrong
-from qkernels.bench.contender import Bound, Call, Contender, Series, Unsupported
+from qkernels.bench.cases import Case, Entry, Settings
+from qkernels.bench.check import MIN_OUTPUTS, Reference
+from qkernels.bench.entrant import Entrant, Input
 from qkernels.bench.limits import Limits, Prober
 from qkernels.bench.machine import describe
-from qkernels.bench.registry import get_contender
+from qkernels.bench.memory import peak_bytes
+from qkernels.bench.sharing import using
 from qkernels.bench.stopwatch import Lane, interleave, short
 from qkernels.bench.workload import Workload
-from qkernels.formats import Format, get_format
+from qkernels.formats import Format
 from qkernels.weight import QuantizedWeight
 
-Status = Literal["timed", "skipped", "wrong", "failed"]
 Watch = Callable[[int], AbstractContextManager[object]]
 """Entered around every use of an entry's own code, with the entry's index."""
 
 
-@dataclass(frozen=True)
-class Entry:
-    contender: Contender
-    format: Format
-    dtype: torch.dtype
-    m: tuple[int, ...]
+class _Course:
+    """What the entries of a race share: weights, inputs and references, each made once."""
+
+    def __init__(self, field: Sequence[Entry], workload: Workload, settings: Settings) -> None:
+        self.field, self.workload, self.seed = field, workload, settings.seed
+        self.device = torch.device(settings.device)
+        self.weight, self.problem = cache(self._weight), cache(self._problem)
+
+    def _tokens(self, m: int) -> int:
+        """Whole calls, with enough outputs between them to judge."""
+        return m * math.ceil(MIN_OUTPUTS / (m * self.workload.n))
+
+    def _weight(self, fmt: Format) -> QuantizedWeight:
+        return self.workload.weight(fmt, self.seed, self.device)
+
+    def _problem(self, fmt: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Reference]:
+        alike = (e for e in self.field if (e.format, e.dtype) == (fmt, dtype))
+        x, ids = self.workload.inputs(max(self._tokens(m) for e in alike for m in e.m), self.seed)
+        x, ids = x.to(self.device, dtype), None if ids is None else ids.to(self.device)
+        return x, ids, Reference.of(x, self.weight(fmt), ids)
+
+    def inputs(self, entry: Entry, m: int) -> list[Input]:
+        """All are checked, and the first is timed."""
+        x, ids, _ = self.problem(entry.format, entry.dtype)
+        parts = (slice(at, at + m) for at in range(0, self._tokens(m), m))
+        experts = self.workload.experts
+        return [Input.of(x[part], None if ids is None else ids[part], experts) for part in parts]
+
+    def bytes(self, entrant: Entrant, given: Input) -> int:
+        """The weight's (of a stack, the experts that are used), the input's and the output's."""
+        x, held, rows = given.x, entrant.nbytes, len(given.x)
+        if given.routings is not None:
+            ids = given.routings[0]
+            held, rows = held * len(ids.unique()) // self.workload.experts, ids.numel()
+        return held + x.nbytes + rows * self.workload.n * x.itemsize
 
 
-def entries(
-    contenders: Iterable[str | Contender],
-    formats: Iterable[str],
-    m: Iterable[int],
-    dtype: str = "float32",
-) -> list[Entry]:
-    """Each contender on each format, at each M, with activations of `dtype`."""
-    chosen, sizes = list(map(get_contender, contenders)), tuple(m)
-    return [Entry(c, get_format(f), getattr(torch, dtype), sizes) for f in formats for c in chosen]
+def _compare(results: dict[int, Tensor], heat: list[Entrant], facts: list[dict[str, Any]]) -> None:
+    """Each result with its baseline's."""
+    by_name = {
+        (heat[i].entry.contender.name, heat[i].entry.format, y.dtype): y for i, y in results.items()
+    }
+    for i, y in results.items():
+        entry = heat[i].entry
+        if (other := by_name.get((entry.contender.baseline, entry.format, y.dtype))) is not None:
+            bits = (t.float().view(torch.int32) for t in (y, other))
+            facts[i]["mismatches"] = count = int(torch.ne(*bits).sum())
+            facts[i]["difference"] = short(float((y.double() - other).abs().max()))
+            if count and entry.contender.identical:
+                heat[i].out = "wrong", f"{count} outputs differ from its baseline's"
 
 
-@dataclass(frozen=True)
-class Settings:
-    device: str
-    threads: dict[int, tuple[int, ...]]
-    """For each M, the thread counts to time it on. On a GPU, 0."""
-    rounds: int
-    batch_rounds: int
-    cache: str
-    seed: int
-    probe: bool = True
-    """Whether the machine's limits are measured in this race."""
+def _heat(
+    heat: list[Entrant],
+    course: _Course,
+    m: int,
+    threads: int,
+    settings: Settings,
+    prober: Prober | None,
+) -> list[Case]:
+    """All entries at one M and one number of threads."""
+    lanes: dict[int, tuple[Lane, Input]] = {}
+    results, facts = {}, [dict[str, Any]() for _ in heat]
+    for i, entrant in enumerate(heat):
+        if not entrant.out:
+            entry, inputs = entrant.entry, course.inputs(entrant.entry, m)
+            reference = course.problem(entry.format, entry.dtype)[2]
+            with entrant.guarded():
+                y = entrant.results(inputs, course.workload.n)
+                facts[i]["nmse"] = short(reference.judge(y, entry.contender.activations))
+                if settings.memory:
+                    facts[i]["peak_bytes"] = peak_bytes(entrant.calls(inputs[0])[0], inputs[0].x)
+                lanes[i] = entrant.lane(inputs[0]), inputs[0]
+                if any(other.entry.contender.baseline for other in heat):
+                    results[i] = y
+    _compare(results, heat, facts)
+    turns: list[Callable[[], None]] = [
+        partial(heat[i].turn, lane) for i, (lane, _) in lanes.items()
+    ]
+    turns += [prober.turn(threads)] if prober else []
+    interleave(turns, settings.rounds if m == 1 else settings.batch_rounds)
 
-
-@dataclass(frozen=True)
-class Case:
-    """One entry at one M on one number of threads."""
-
-    contender: str
-    ours: bool
-    activations: str
-    format: str
-    bits: int
-    dtype: str
-    m: int
-    threads: int
-    status: Status = "timed"
-    reason: str = ""
-    detail: str = ""
-    scalar: bool = False
-    bytes: int = 0
-    """The weight's, the input's and the output's, once each."""
-    prepare_seconds: float = 0.0
-    nmse: float = 0.0
-    samples: list[float] = field(default_factory=list)
-    """Seconds a call, one for each round. Equal positions in a race are from the same round."""
-    eager_samples: list[float] = field(default_factory=list)
-
-
-@dataclass
-class _Runner:
-    """An entry during its race."""
-
-    entry: Entry
-    watch: Callable[[], AbstractContextManager[object]]
-    copies: list[Call] = field(default_factory=list)
-    facts: dict[str, object] = field(default_factory=dict)
-    nbytes: int = 0
-    products: int = 0
-    """In one call, if it is a `Series`."""
-    detail: str | Callable[[Tensor], str] = ""
-    out: tuple[Status, str] | None = None
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Whatever goes wrong in here costs this entry its place, and nothing else."""
-        try:
-            with self.watch():
-                yield
-        except Unsupported as error:
-            self.out = "skipped", str(error)
-        except Wrong as error:
-            self.out = "wrong", str(error)
-        except Exception as error:
-            self.out = "failed", f"{type(error).__name__}: {error}"
-
-    def prepare(self, w: QuantizedWeight, rotation_bytes: int) -> None:
-        contender, start = self.entry.contender, time.perf_counter()
-        prepare = partial(
-            contender.prepare, **({"dtype": self.entry.dtype} if contender.typed else {})
-        )
-        call = prepare(w)
-        self.facts["prepare_seconds"] = short(time.perf_counter() - start)
-        self.detail = call.detail if isinstance(call, Bound | Series) else ""
-        self.facts["scalar"] = isinstance(call, Bound) and call.scalar
-        self.nbytes = call.nbytes if isinstance(call, Bound | Series) else w.nbytes
-        # A tiny weight counts as a page, which is about what Python's objects around it take.
-        count = max(1, math.ceil(rotation_bytes / max(self.nbytes, 4096)))
-        if isinstance(call, Series):
-            if count > call.most:
-                raise Unsupported("one graph cannot hold enough copies of a weight of this size")
-            self.copies, self.products = [call.build(count)], count * call.repeats
-        else:
-            copy = call.clone if isinstance(call, Bound) else lambda: prepare(w.clone())
-            self.copies = [copy() for _ in range(count)]
-
-    def check(self, inputs: Sequence[Tensor], reference: Reference) -> float:
-        results = []
-        for x in inputs:
-            y = self.copies[-1](given := x.clone())
-            expected = (len(x), reference.y.shape[1])
-            if y.shape != expected or y.dtype != x.dtype:
-                raise Wrong(f"gave {y.dtype} {list(y.shape)} for {x.dtype} {list(expected)}")
-            if not torch.equal(given, x):
-                raise Wrong("changed its input")
-            results.append(y.clone())
-        return reference.judge(torch.cat(results), self.entry.contender.activations)
-
-    def turn(self, lane: Lane) -> None:
-        if not self.out:
-            with self.guarded():
-                lane.turn()
-
-    def case(self, m: int, threads: int) -> Case:
-        contender, fmt, dtype = self.entry.contender, self.entry.format, self.entry.dtype
-        names = (contender.name, contender.ours, contender.activations, fmt.key, fmt.bits)
-        status = self.out or ("timed", "")
-        case = Case(*names, str(dtype).removeprefix("torch."), m, threads, *status)
-        return replace(case, **self.facts)  # type: ignore[arg-type]
+    cases = []
+    for i, entrant in enumerate(heat):
+        if not entrant.out:
+            (lane, given), detail = lanes[i], entrant.detail
+            routings = 1 if given.routings is None else len(given.routings)
+            products = entrant.products * routings or 1
+            facts[i] |= {
+                "bytes": course.bytes(entrant, given),
+                "detail": detail(given.x) if callable(detail) else detail,
+                "samples": [short(sample / products) for sample in lane.samples],
+                "eager_samples": list(map(short, lane.eager_samples)),
+            }
+        cases.append(replace(entrant.case(m, threads), **facts[i]))
+        if entrant.out and entrant.out[0] == "wrong":  # another M may run another kernel
+            entrant.out = None
+    return cases
 
 
 def race(
@@ -163,63 +134,28 @@ def race(
     failed: dict[int, str] | None = None,
 ) -> tuple[list[Case], list[Limits]]:
     """`failed` gives the reasons of entries that are known to crash or hang."""
-    device, (n, k) = torch.device(settings.device), (workload.n, workload.k)
-    cold_bytes = describe(settings.device).cold_bytes
+    course, cold_bytes = _Course(field, workload, settings), describe(settings.device).cold_bytes
+    device, rotation = course.device, cold_bytes if settings.cache == "cold" else 0
+    entrants = [Entrant(entry, partial(watch, i)) for i, entry in enumerate(field)]
+    with using(device, alone=False):
+        for i, (entrant, entry) in enumerate(zip(entrants, field, strict=True)):
+            if failed and i in failed:
+                entrant.out = "failed", failed[i]
+                continue
+            with entrant.guarded():
+                entry.contender.check_limits(entry.dtype, device, bool(workload.experts))
+                entrant.prepare(course.weight(entry.format), rotation)
+            if not entrant.out:
+                course.problem(entry.format, entry.dtype)
+            if not entrant.out and device.type == "cuda" and not entry.contender.tunes:
+                with entrant.guarded():  # it compiles now, while others may too
+                    for given in (course.inputs(entry, m)[0] for m in entry.m):
+                        entrant.calls(given)[0](given.x.clone())
 
-    def tokens(m: int) -> int:
-        """Whole calls, with enough outputs between them to judge."""
-        return m * math.ceil(MIN_OUTPUTS / (m * n))
-
-    @cache
-    def weight(fmt: Format) -> QuantizedWeight:
-        return workload.weight(fmt, settings.seed).to(device)
-
-    @cache
-    def problem(fmt: Format, dtype: torch.dtype) -> tuple[Tensor, Reference]:
-        most = max(tokens(m) for e in field if (e.format, e.dtype) == (fmt, dtype) for m in e.m)
-        x = torch.randn(most, k, generator=torch.Generator().manual_seed(settings.seed))
-        return (x := x.to(device, dtype)), Reference.of(x, weight(fmt))
-
-    runners = [_Runner(entry, partial(watch, i)) for i, entry in enumerate(field)]
-    for i, runner in enumerate(runners):
-        if failed and i in failed:
-            runner.out = "failed", failed[i]
-            continue
-        with runner.guarded():
-            runner.entry.contender.check_limits(runner.entry.dtype, device)
-            runner.prepare(
-                weight(runner.entry.format), cold_bytes if settings.cache == "cold" else 0
-            )
-        if not runner.out:
-            problem(runner.entry.format, runner.entry.dtype)
-
-    cases, prober = [], Prober(device, cold_bytes) if settings.probe else None
-    for m, threads in ((m, t) for m, counts in settings.threads.items() for t in counts):
-        torch.set_num_threads(threads or torch.get_num_threads())
-        heat = [runner for runner in runners if m in runner.entry.m]
-        lanes: dict[int, tuple[Lane, float]] = {}
-        for i, runner in enumerate(heat):
-            if not runner.out:
-                x, reference = problem(runner.entry.format, runner.entry.dtype)
-                with runner.guarded():
-                    nmse = runner.check(x[: tokens(m)].split(m), reference)
-                    lanes[i] = Lane(runner.copies, x[:m], graph=not runner.products), nmse
-        turns: list[Callable[[], None]] = [
-            partial(heat[i].turn, lane) for i, (lane, _) in lanes.items()
-        ]
-        turns += [prober.turn(threads)] if prober else []
-        interleave(turns, settings.rounds if m == 1 else settings.batch_rounds)
-        for i, runner in enumerate(heat):
-            case = runner.case(m, threads)
-            if not runner.out:
-                lane, nmse = lanes[i]
-                case = replace(
-                    case,
-                    bytes=runner.nbytes + m * (k + n) * runner.entry.dtype.itemsize,
-                    nmse=short(nmse),
-                    detail=runner.detail(lane.x) if callable(runner.detail) else runner.detail,
-                    samples=[short(sample / (runner.products or 1)) for sample in lane.samples],
-                    eager_samples=list(map(short, lane.eager_samples)),
-                )
-            cases.append(case)
+    with using(device, alone=True):
+        cases, prober = [], Prober(device, cold_bytes) if settings.probe else None
+        for m, threads in ((m, t) for m, counts in settings.threads.items() for t in counts):
+            torch.set_num_threads(threads or torch.get_num_threads())
+            heat = [entrant for entrant in entrants if m in entrant.entry.m]
+            cases += _heat(heat, course, m, threads, settings, prober)
     return cases, prober.limits() if prober else []

@@ -1,7 +1,6 @@
 """Every contender that a params file can name."""
 
 import difflib
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +9,8 @@ from torch import Tensor
 
 from qkernels.bench.compiling import problem_of
 from qkernels.bench.contender import Bound, Contender, Unsupported
+from qkernels.bench.exhibits import fusion, gathers, ladder, q5k
+from qkernels.bench.exhibits.forms import INTERPRETING
 from qkernels.bench.peers import (
     bitsandbytes,
     gemlite,
@@ -23,11 +24,11 @@ from qkernels.bench.peers import (
 from qkernels.codegen.isa import host_isa
 from qkernels.kernels.gpu import configs, tuning
 from qkernels.kernels.gpu.configs import Config, Problem
-from qkernels.ops import matmul
+from qkernels.ops import gather_matmul, matmul
 from qkernels.weight import QuantizedWeight
 
 _PEERS = (ggml, onnxruntime, pytorch, bitsandbytes, gemlite, humming, marlin, ggml_cuda)
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+_EXHIBITS = (fusion, ladder, q5k, gathers)
 _GPUS = ("cuda", "cpu") if INTERPRETING else ("cuda",)
 
 
@@ -38,9 +39,8 @@ def _prepare(w: QuantizedWeight, kernel: str, activations: str) -> Bound:
     except ValueError as error:
         raise Unsupported(str(error)) from error
     detail = _triton_detail(w) if kernel == "triton" else f"{kernel}, {host_isa().name}, untuned"
-    return Bound(
-        lambda x, w: matmul(x, w, activations=activations), (w,), detail, own_threads=False
-    )
+    call = partial(gather_matmul if len(w.shape) == 3 else matmul, activations=activations)
+    return Bound(call, (w,), detail, own_threads=False, placed=True)
 
 
 def _problem(x: Tensor, w: QuantizedWeight) -> tuple[Problem, Config]:
@@ -54,6 +54,8 @@ def _triton_detail(w: QuantizedWeight, tunable: bool = True) -> Callable[[Tensor
     launch.forget_plans()  # another process may have tuned since
 
     def detail(x: Tensor) -> str:
+        if len(w.shape) == 3:
+            return "the library's own choice" + ", interpreted" * x.is_cpu
         problem, default = _problem(x, w)
         config = tuning.tuned(problem, w.device) if tunable else None
         return (
@@ -80,7 +82,12 @@ def _untuned(w: QuantizedWeight) -> Bound:
 def _ours(name: str, kernel: str, activations: str) -> Contender:
     prepare = partial(_prepare, kernel=kernel, activations=activations)
     return Contender(
-        name, prepare, activations, devices=_GPUS if kernel == "triton" else ("cpu",), ours=True
+        name,
+        prepare,
+        activations,
+        devices=_GPUS if kernel == "triton" else ("cpu",),
+        ours=True,
+        stacks=True,
     )
 
 
@@ -92,7 +99,7 @@ CONTENDERS = {
         _ours("dot-exact", "dot", "exact"),
         _ours("triton", "triton", "exact"),
         Contender("triton-untuned", _untuned, devices=_GPUS, ours=True),
-        *(contender for peer in _PEERS for contender in peer.CONTENDERS),
+        *(contender for module in _PEERS + _EXHIBITS for contender in module.CONTENDERS),
     ]
 }
 

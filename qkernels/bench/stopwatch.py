@@ -34,11 +34,13 @@ class Lane:
     The contender has been called on this input before, so nothing is left to compile.
     """
 
-    def __init__(self, copies: Sequence[Call], x: Tensor, graph: bool = True) -> None:
-        """Without `graph`, a GPU's calls are timed on the host, so they must wait for their end."""
+    def __init__(
+        self, copies: Sequence[Call], x: Tensor, graph: bool = True, own_threads: bool = True
+    ) -> None:
+        """Without `graph`, a GPU's calls are timed on the host."""
         self.on_device = graph and x.is_cuda
         self.x, self.copies, self.rotation = x, copies, cycle(copies)
-        self.own_threads = not x.is_cuda and getattr(copies[0], "own_threads", True)
+        self.own_threads = not x.is_cuda and own_threads
         self.calls = 1
         self.samples: list[float] = []
         self.eager_samples: list[float] = []

@@ -1,6 +1,7 @@
 """Races run in a worker process, so that a contender that crashes or hangs costs only its place."""
 
 import faulthandler
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,15 +15,18 @@ from time import time
 import loky
 import torch
 
+from qkernels.bench.cases import Case, Entry, Settings
 from qkernels.bench.conversion import Conversion, conversions
 from qkernels.bench.limits import Limits
 from qkernels.bench.machine import Machine, describe, free_bytes, versions
 from qkernels.bench.preparing import prepare_triton
-from qkernels.bench.race import Case, Entry, Settings, Watch, race
+from qkernels.bench.race import Watch, race
 from qkernels.bench.workload import Workload
 
 MOST_IN_A_RACE = 10
 """Entries of one bit width, each with its own cold copies, that the memory estimate allows for."""
+WEIGHT_BYTES = 17
+"""For each weight in a race: three dense copies, and those entries' packed ones."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +45,14 @@ class Measurement:
     races: list[list[Case]]
     """Only cases of one race were timed side by side."""
     conversions: tuple[Conversion, ...] = ()
+    experts: int = 0
+    topk: int = 1
 
 
-def check_memory(workload: Workload, device: str, m: int) -> None:
+def check_memory(workload: Workload, device: str, m: int, weight_bytes: float) -> None:
     """Refuse a weight whose largest race might not fit."""
-    n, k = workload.n, workload.k
-    dense_copies = 3 * 4 * n * k
-    pools = MOST_IN_A_RACE * (describe(device).cold_bytes + n * k // 2)
-    need, free = dense_copies + pools + 48 * m * (n + k), free_bytes(device)
+    held = weight_bytes * math.prod(workload.shape) + MOST_IN_A_RACE * describe(device).cold_bytes
+    need, free = held + 48 * m * workload.topk * (workload.n + workload.k), free_bytes(device)
     if need > free:
         raise ValueError(
             f"{workload.label} at M={m} needs about {need / 2**30:.3g} GiB of memory on {device}, "
@@ -119,6 +123,8 @@ def measure(
     timeout: float = 300,
     survey: Sequence[str] = (),
     tune_seconds: float = 0,
+    memory: bool = False,
+    weight_bytes: float = WEIGHT_BYTES,
 ) -> Measurement:
     """Check and time the entries. Those of one bit width race each other.
 
@@ -128,7 +134,8 @@ def measure(
     `survey` names formats whose error and conversion times are measured too. Then each format is a
     race of its own, for the copies of so many would not fit in memory together.
 
-    With `tune_seconds`, the Triton kernels are tuned for these cases first.
+    With `tune_seconds`, the Triton kernels are tuned for these cases first. With `memory`, each
+    call's peak is measured. `weight_bytes` is for refusing a race that would not fit.
     """
     machine = describe(device)
 
@@ -139,7 +146,7 @@ def measure(
     if not chosen:
         raise ValueError(f"none of the chosen contenders and formats races on {device}")
     sizes = sorted({m for entry in chosen for m in entry.m})
-    check_memory(workload, device, sizes[-1])
+    check_memory(workload, device, sizes[-1], weight_bytes)
     prepare_triton(chosen, workload, torch.device(device), tune_seconds)
 
     def counts(asked: Sequence[int | str]) -> tuple[int, ...]:
@@ -148,7 +155,7 @@ def measure(
         )
 
     per_m = {m: counts(threads if m == 1 else batch_threads) for m in sizes}
-    settings = Settings(device, per_m, rounds, batch_rounds, cache, seed)
+    settings = Settings(device, per_m, rounds, batch_rounds, cache, seed, memory=memory)
     races, best = [], dict[int, Limits]()
     probed = set()
     for (bits, _), field in groupby(chosen, key=heat):
@@ -159,4 +166,6 @@ def measure(
         best |= {new.threads: new.best(best.get(new.threads, new)) for new in limits}
     weight = (workload.label, workload.n, workload.k, workload.origin())
     found = (list(best.values()), races, conversions(workload, survey, seed) if survey else ())
-    return Measurement(machine, versions(), *weight, cache, seed, *found)
+    return Measurement(
+        machine, versions(), *weight, cache, seed, *found, workload.experts, workload.topk
+    )

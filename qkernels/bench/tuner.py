@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +11,12 @@ from statistics import median
 
 import torch
 from filelock import FileLock
-from torch import Tensor
 
 from qkernels.atomic import write_atomically
 from qkernels.bench.check import Reference, Wrong
 from qkernels.bench.compiling import compiling, problem_of, target_of
 from qkernels.bench.machine import describe
+from qkernels.bench.sharing import using
 from qkernels.bench.stopwatch import Lane, interleave
 from qkernels.kernels.gpu import configs, tuning
 from qkernels.kernels.gpu.configs import Config, Problem
@@ -62,23 +62,6 @@ def _compiled(
             yield config, "spills" if future.result().spilled_bytes else ""
 
 
-def _judge(x: Tensor, w: QuantizedWeight, ids: Tensor | None) -> Callable[[Tensor], None]:
-    """It raises Wrong. Of a stack, the first and the last expert that are used are checked."""
-    if ids is None:
-        parts = [(torch.ones_like(x[:, 0], dtype=torch.bool), Reference.of(x, w))]
-    else:
-        parts = []
-        for expert in {int(ids.min()), int(ids.max())}:
-            one = QuantizedWeight(w.data[expert : expert + 1], w.layout, w.shape[1:])
-            parts.append((ids == expert, Reference.of(x[(ids == expert).nonzero()[:, 0]], one)))
-
-    def judge(y: Tensor) -> None:
-        for where, reference in parts:
-            reference.judge(y[where], "exact")
-
-    return judge
-
-
 def _remember(device: torch.device, shape_class: str, config: Config) -> None:
     path = tuning.table_path(device)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -111,21 +94,21 @@ def tune(
     x, ids = torch.randn(m, problem.k, generator=random).to(device, dtype), None
     if len(w.shape) == 3:
         ids = torch.randint(experts, (m, topk), generator=random).to(device)
-    judge = _judge(x, w, ids)
+    reference = Reference.of(x, w, ids)
     # Of a stack, a call reads only some experts. Each copy has them in other memory.
     read = w.nbytes if ids is None else w.nbytes // experts * len(ids.unique())
     count = math.ceil(describe(str(device)).cold_bytes / max(read, 2**18)) if w.data.is_cuda else 1
     copies = [w.data, *(w.data.clone() for _ in range(min(count, 2**32 // w.nbytes + 1) - 1))]
 
     lanes: dict[Config, Lane] = {}
-    with torch.cuda.device(w.data.get_device()):
+    with torch.cuda.device(w.data.get_device()), using(device, alone=True):
         for config in [config for config in ready if config not in rejected]:
             if lanes and time.monotonic() > start + seconds:
                 rejected[config] = "out of time"
                 continue
             plan = launch.Plan(w.layout, problem, config, device, experts)
             try:
-                judge(y := plan(x, w.data, ids))
+                reference.judge(y := plan(x, w.data, ids), "exact")
                 if not torch.equal(y, plan(x, w.data, ids)):
                     raise Wrong("gives other bits each time")
             except Wrong as error:

@@ -13,9 +13,10 @@ from qkernels.bench.contender import Unsupported
 from qkernels.create import quantize, random_weight
 from qkernels.formats import Format
 from qkernels.readers import Unreachable, WeightFileError, Weights, load, locate
-from qkernels.weight import QuantizedWeight
+from qkernels.weight import CPU, QuantizedWeight
 
 SHAPE = re.compile(r"\s*(\d+)\s*[xX*\N{MULTIPLICATION SIGN}]\s*(\d+)\s*")
+STACK = re.compile(rf"\s*(\d+)\s*[xX*\N{{MULTIPLICATION SIGN}}]{SHAPE.pattern}top[- ]?(\d+)\s*")
 _NOT_WEIGHTS = re.compile(r"u?int\d+|bool|complex\d+")
 
 
@@ -32,14 +33,41 @@ class Workload:
     tensor: str = ""
     hub_id: str = ""
     """What `path` was downloaded from, if it was."""
+    experts: int = 0
+    """With any, the weight is a stack of random ones, and each token has `topk` of them."""
+    topk: int = 1
+    skewed: bool = False
+    """Whether an expert's share of the tokens goes as one over its rank."""
+    own_inputs: bool = False
+    """Whether each of a token's experts has an input of its own, as in a down projection."""
 
     def __str__(self) -> str:
         """As `workloads` reads it."""
-        return f"{self.hub_id or self.path}::{self.tensor}" if self.path else f"{self.n}x{self.k}"
+        sizes = "x".join(map(str, self.shape)) + f" top {self.topk}" * bool(self.experts)
+        return f"{self.hub_id or self.path}::{self.tensor}" if self.path else sizes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.experts, self.n, self.k) if self.experts else (self.n, self.k)
 
     @property
     def label(self) -> str:
+        if self.experts:
+            return str(self) + " down" * self.own_inputs + " skewed" * self.skewed
         return f"{self.n}x{self.k} {self.tensor}".strip()
+
+    def as_stack(self, experts: int, topk: int) -> "Workload":
+        """Random experts of this one's size."""
+        return Workload(self.n, self.k, experts=experts, topk=min(topk, experts))
+
+    def inputs(self, tokens: int, seed: int) -> tuple[Tensor, Tensor | None]:
+        """x in float32, and for a stack each token's experts, which differ."""
+        random = torch.Generator().manual_seed(seed)
+        x = torch.randn(tokens, *[self.topk] * self.own_inputs, self.k, generator=random)
+        if not self.experts:
+            return x, None
+        odds = torch.arange(1.0, self.experts + 1) ** -float(self.skewed)
+        return x, odds.expand(tokens, -1).multinomial(self.topk, generator=random)
 
     def _own(self) -> QuantizedWeight | None:
         if self.path and (model := load(self.path)).info(self.tensor).quantized:
@@ -71,13 +99,24 @@ class Workload:
             return load(self.path).dequantize(self.tensor)
         return torch.randn(self.n, self.k, generator=torch.Generator().manual_seed(seed)).mul_(0.02)
 
-    def weight(self, fmt: Format, seed: int) -> QuantizedWeight:
+    def _random(self, fmt: Format, seed: int, device: torch.device) -> QuantizedWeight:
+        """Each expert has a global scale of its own, if the format has one."""
+        kernel = "dot" if device.type == "cpu" else "triton"
+        w = random_weight(self.shape, fmt, seed=seed, kernel=kernel)
+        if self.experts and fmt.global_scale:
+            for matrix, scale in zip(w.data, torch.linspace(0.5, 1.5, self.experts), strict=True):
+                w.layout.shared(matrix, self.k)["global_scale"].fill_(scale)
+        return QuantizedWeight(w.data.to(device), w.layout, w.shape)
+
+    def weight(self, fmt: Format, seed: int, device: torch.device = CPU) -> QuantizedWeight:
         try:
             fmt.check_k(self.k)
             if not self.path:
-                return random_weight((self.n, self.k), fmt, seed=seed, kernel="dot")
+                return self._random(fmt, seed, device)
             own = self._own()
-            return own if own and own.format == fmt else quantized(self.dense(seed), fmt)
+            return (own if own and own.format == fmt else quantized(self.dense(seed), fmt)).to(
+                device
+            )
         except ValueError as error:
             raise Unsupported(str(error).replace(f"{self.path}: ", "")) from error
 
@@ -94,7 +133,12 @@ def _matrices(model: Weights, wanted: str) -> dict[object, tuple[int, int, str]]
 
 
 def workloads(spec: str, root: Path) -> list[Workload]:
-    """From "NxK", "model::tensor", or a model: anything that `load` takes."""
+    """From "NxK", "ExNxK top T", "model::tensor", or a model: anything that `load` takes."""
+    if match := STACK.fullmatch(spec):
+        experts, n, k, topk = map(int, match.groups())
+        if not n or not k or not 0 < topk <= experts:
+            raise ValueError(f"{spec} is empty, or a token has more experts than there are")
+        return [Workload(n, k, experts=experts, topk=topk)]
     if match := SHAPE.fullmatch(spec):
         n, k = map(int, match.groups())
         if not n or not k:

@@ -86,6 +86,11 @@ def compile_function(
         )
         engine.finalize_object()
         signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)
-        main = signature(engine.get_function_address("main"))
-    main.engine = engine  # type: ignore[attr-defined]  # it owns the code
+        main = signature(address := engine.get_function_address("main"))
+    vars(main).update(engine=engine, address=address)  # the engine owns the code
     return main
+
+
+def address_of(main: Callable[..., int]) -> int:
+    """For generated code to call it. That holds as long as `main` lives."""
+    return vars(main)["address"]

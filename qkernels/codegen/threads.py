@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from llvmlite import ir
 
 from qkernels.codegen.vector import (
     I32,
@@ -17,6 +16,7 @@ from qkernels.codegen.vector import (
     Variable,
     as_long_as,
     call,
+    call_at,
     constant,
     emit,
     function,
@@ -50,15 +50,21 @@ def _take(counter: Value, amount: Value | int) -> Value:
 
 @contextmanager
 def parallel(
-    launcher: Value, threads: Value, count: Value, *shared: Value, least: Value | int = 1
+    launcher: Value,
+    threads: Value,
+    count: Value,
+    *shared: Value,
+    least: Value | int = 1,
+    most: int = 2**62,
 ) -> Iterator[tuple[Value, ...]]:
     """Run the body for each index below `count`. Gives (index, worker, *shared).
 
     The body becomes a function of its own, so it may use only the values given to it here.
     Workers take runs of indices as they come free: a core that is slow or late holds up nobody.
-    A run has at least `least` indices, unless that would leave a worker without one.
+    A run has at least `least` indices, unless that would leave a worker without one, and else
+    at most `most`.
     """
-    run = (count // (threads * 8)).max(least).min((count + threads - 1) // threads)
+    run = (count // (threads * 8)).min(most).max(least).min((count + threads - 1) // threads)
     captured = [constant(I64, 0), constant(I64, 0), count, run, *shared]
     frame = stack(8 * len(captured))
     for slot, value in enumerate(captured):
@@ -78,6 +84,4 @@ def parallel(
         call(name, I64, frame)
     with when(threads > 1):
         body = Value(emit().bitcast(module.globals[name], POINTER))
-        arguments = [body, frame, threads.to(I32), constant(I32, 0)]
-        signature = ir.FunctionType(VOID, [a.type for a in arguments])
-        emit().call(emit().inttoptr(launcher.ir, signature.as_pointer()), [a.ir for a in arguments])
+        call_at(launcher, VOID, body, frame, threads.to(I32), constant(I32, 0))

@@ -181,6 +181,9 @@ class Value:
         signature = ir.FunctionType(self.type, [self.type])
         return Value(emit().asm(signature, "", f"={register},0", [self.ir], side_effect=True))
 
+    def address(self) -> Value:
+        return Value(emit().ptrtoint(self.ir, I64))
+
     def load(self, kind: Type) -> Value:
         return Value(emit().load(self.ir, typ=kind, align=1))
 
@@ -200,6 +203,12 @@ def call(name: str, returns: Type, *arguments: Value) -> Value:
     if name not in module.globals:
         ir.Function(module, ir.FunctionType(returns, [a.type for a in arguments]), name)
     return Value(emit().call(module.globals[name], [a.ir for a in arguments]))
+
+
+def call_at(address: Value, returns: Type, *arguments: Value) -> Value:
+    signature = ir.FunctionType(returns, [a.type for a in arguments])
+    target = emit().inttoptr(address.ir, signature.as_pointer())
+    return Value(emit().call(target, [a.ir for a in arguments]))
 
 
 def stack(size: int) -> Value:

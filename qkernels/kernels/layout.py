@@ -37,8 +37,11 @@ class Kernels(NamedTuple):
     """All that can be done with one layout. Columns are in the order in which they are stored."""
 
     matmul: Run
-    gather: Callable[[Tensor, Tensor, int, bool, Tensor], Tensor]
-    """Also takes the experts, int64 [T, topk]. x is [T, K] or [T, topk, K]."""
+    gather: Callable[..., Tensor]
+    """Also takes the experts, int64 [T, topk]. x is [T, K] or [T, topk, K].
+
+    A last argument, "gathered" or "grouped", overrides the choice between those.
+    """
     backward: Callable[[Tensor, Tensor, int, Tensor | None], Tensor]
     """(the gradient of y, the weight's bytes, K, any experts) -> that of x, for each row of y."""
 
@@ -46,6 +49,11 @@ class Kernels(NamedTuple):
 FLOAT_BAND = 2**20
 """Weights in a band that becomes floats. Pickles hold such bands, so this cannot change."""
 _BAND_ROWS = 64  # a multiple of every layout's strip
+
+
+def float_band(device: torch.device) -> int:
+    """On a GPU, launches cost more than cache misses."""
+    return 2**25 if device.type == "cuda" else FLOAT_BAND
 
 
 def bands(shape: tuple[int, ...], weights: int = FLOAT_BAND) -> Iterator[tuple[int, slice]]:

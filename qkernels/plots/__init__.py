@@ -2,30 +2,48 @@
 
 from qkernels.plots.formats import frontier, time_against_error, time_by_format
 from qkernels.plots.latency import latency_by_bits
+from qkernels.plots.panels import by_shape, conditions_of
+from qkernels.plots.roofline import roofline
 from qkernels.plots.style import save
 from qkernels.plots.summaries import (
     cases,
     conditions,
     conversions,
     findings,
+    headline,
     not_timed,
+    over_peers,
     show,
+    span,
     speedups,
+    targets,
 )
+from qkernels.plots.sweep import crossover, speedup_by_tokens
 from qkernels.plots.tokens import time_by_tokens
+from qkernels.plots.winners import winners
 
 __all__ = [
+    "by_shape",
     "cases",
     "conditions",
+    "conditions_of",
     "conversions",
+    "crossover",
     "findings",
     "frontier",
+    "headline",
     "latency_by_bits",
     "not_timed",
+    "over_peers",
+    "roofline",
     "save",
     "show",
+    "span",
+    "speedup_by_tokens",
     "speedups",
+    "targets",
     "time_against_error",
     "time_by_format",
     "time_by_tokens",
+    "winners",
 ]

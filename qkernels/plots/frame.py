@@ -21,8 +21,10 @@ def captioned(
         figure.supxlabel("Nothing that was timed matches the figure's parameters.")
         return figure
     exact = [names.get(s, look(s)[0]) for s in data[data.activations == "exact"].series.unique()]
+    sizes = sorted(set(data.m))
+    tokens = ", ".join(map(str, sizes)) if len(sizes) < 6 else f"{sizes[0]} to {sizes[-1]}"
     parts = [
-        with_threads(f"M={', '.join(map(str, sorted(set(data.m))))}", data.threads.iloc[0]),
+        with_threads(f"M={tokens}", data.threads.iloc[0] * (data.threads.nunique() == 1)),
         f"Weights N x K, {' and '.join(data.cache.unique())} cache; medians with 95% intervals",
         note,
         *(
@@ -33,7 +35,7 @@ def captioned(
         *(["Hollow: a scalar fallback"] if data.scalar.any() else []),
         "; ".join(data.device.unique()),
     ]
-    caption = textwrap.fill(". ".join(parts) + ".", letters)
+    caption = textwrap.fill(". ".join(filter(None, parts)) + ".", letters)
     figure.supxlabel(caption, fontsize=0.9 * font, color="0.25")
     handles = [legend_entry(s, names, linestyle="") for s in ordered(data.series)]
     across = max(1, min(len(handles), letters // 26))

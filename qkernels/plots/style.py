@@ -3,8 +3,9 @@
 import io
 import textwrap
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,40 @@ SERIES = {  # label, colour, marker
     "dense-float32": ("dense float32", _PALETTE[5], "D"),
     "dense-float16": ("dense float16", _PALETTE[1], "D"),
     "dense-bfloat16": ("dense bfloat16", _PALETTE[6], "D"),
+    "dense-loop": ("dense, a loop over experts", _PALETTE[5], "D"),
+    "dense-grouped": ("dense, torch's grouped matmul", _PALETTE[4], "d"),
+    "unfused": ("dequantize, then multiply", _PALETTE[3], "s"),
+    "unfused-compiled": ("the same, compiled", _PALETTE[1], "D"),
+    "fused": ("fused", _PALETTE[0], "o"),
+    "fused-compiled": ("fused, compiled", _PALETTE[9], "P"),
+    "naive-float32": ("naive float32", _PALETTE[3], "s"),
+    "optimised-float32": ("optimised float32", _PALETTE[1], "D"),
+    "naive-int4": ("naive int4", _PALETTE[2], "^"),
+    "q5k-narrow": ("narrow loads", _PALETTE[7], "v"),
+    "q5k-wide": ("wide loads", _PALETTE[2], "^"),
+    "q5k-narrow-2rows": ("narrow, two rows", _PALETTE[5], "<"),
+    "q5k-wide-2rows": ("wide, two rows", _PALETTE[4], ">"),
+    "gathered": ("gathered matrix-vector", _PALETTE[9], "o"),
+    "tiled": ("a tile for each pair", _PALETTE[2], "^"),
+    "grouped": ("grouped by expert", _PALETTE[1], "s"),
 }
-LIMIT: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1, "marker": "_"}
+ROOF: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1}
+LIMIT: dict[str, Any] = ROOF | {"marker": "_"}
 _EMBEDDED_FONTS = {"pdf.fonttype": 42}  # TrueType: publishers refuse the default, Type 3
+
+
+@dataclass(frozen=True)
+class Style:
+    """What a figure's parameters may choose."""
+
+    shapes: Sequence[str] | None = None
+    contenders: Sequence[str] | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    width: float = 12
+    font_size: float = 9
+
+    def name(self, text: str) -> str:
+        return self.labels.get(text, text)
 
 
 def look(contender: str) -> tuple[str, str, str]:

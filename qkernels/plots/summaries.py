@@ -1,12 +1,16 @@
 """The report's tables and sentences, each computed from one machine's rows of the results."""
 
+from collections.abc import Iterable, Iterator
 from html import escape
+from pathlib import Path
 
 import pandas as pd
 from IPython.display import HTML
 
+from qkernels.atomic import write_atomically
 from qkernels.plots.style import with_threads
 from qkernels.results import geometric_mean
+from qkernels.results.store import FINDING
 
 _GROUP = ["m", "threads", "contender", "dtype"]
 
@@ -17,7 +21,26 @@ def show(table: pd.DataFrame, folded: str = "") -> HTML:
     return HTML(f"<details><summary>{escape(folded)}</summary>{html}</details>" if folded else html)
 
 
-def _span(values: pd.Series, pattern: str) -> str:
+def headline(sentences: Iterable[str], place: Path) -> HTML:
+    """A report's lead. It is also stored in the study's folder, for the index."""
+    text = " ".join(sentences) or "Nothing was timed that would answer this."
+    write_atomically(place / FINDING, f"{text}\n".encode())
+    return HTML(f"<p><b>{escape(text)}</b></p>")
+
+
+def targets(rows: Iterable[tuple[str, float, pd.Series]], at_most: bool = False) -> HTML:
+    """(what, goal, the value of each case). One without cases is left out."""
+    shown = []
+    for what, goal, values in rows:
+        if len(values := values.dropna()):
+            worst, met = (
+                (values.max(), values <= goal) if at_most else (values.min(), values >= goal)
+            )
+            shown.append((what, f"{goal:g}", f"{worst:.2f}", f"{met.sum()} of {len(met)}"))
+    return show(pd.DataFrame(shown, columns=["case", "target", "worst", "met in"]))
+
+
+def span(values: pd.Series, pattern: str) -> str:
     low, high = pattern.format(values.min()), pattern.format(values.max())
     return low if low == high else f"{low} to {high}"
 
@@ -25,6 +48,15 @@ def _span(values: pd.Series, pattern: str) -> str:
 def _tally(words: pd.Series) -> str:
     counts = words.value_counts()
     return ", ".join(f"{w} ({n})" if len(counts) > 1 else str(w) for w, n in counts.items())
+
+
+def over_peers(table: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each M: our kernels against the best peer, losses included."""
+    for m, rows in table.dropna(subset="speedup").groupby("m"):
+        yield (
+            f"At M={m}, qkernels is {geometric_mean(rows.speedup):.2f}x as fast as the best peer "
+            f"({span(rows.speedup, '{:.2f}x')} over {len(rows)} cases)."
+        )
 
 
 def findings(table: pd.DataFrame) -> HTML:
@@ -36,9 +68,9 @@ def findings(table: pd.DataFrame) -> HTML:
         sentence = (
             f"is {geometric_mean(rows.speedup):.2f}x as fast as the best peer "
             f"({', '.join(rows.rival.unique())}) on {blocks}, ranging over "
-            f"{_span(rows.speedup, '{:.2f}x')}: "
+            f"{span(rows.speedup, '{:.2f}x')}: "
             f"{', '.join(verdicts)} of {len(rows)} cases. "
-            f"It reaches {_span(rows.read_share, '{:.0%}')} of read bandwidth. "
+            f"It reaches {span(rows.read_share, '{:.0%}')} of read bandwidth. "
             f"Bound by {_tally(rows.bound)}."
         )
         lead = f"{with_threads(f'M={m}', threads)}: {contender} ({dtype})"
@@ -55,9 +87,9 @@ def speedups(table: pd.DataFrame) -> pd.DataFrame:
             "format": fmt,
             "against": ", ".join((rows.rival + " " + rows.rival_format).unique()),
             "speedup": f"{geometric_mean(rows.speedup):.2f}x",
-            "range": _span(rows.speedup, "{:.2f}"),
-            "read bandwidth": _span(rows.read_share, "{:.0%}"),
-            "peak arithmetic": _span(rows.arithmetic_share, "{:.0%}"),
+            "range": span(rows.speedup, "{:.2f}"),
+            "read bandwidth": span(rows.read_share, "{:.0%}"),
+            "peak arithmetic": span(rows.arithmetic_share, "{:.0%}"),
             "bound by": _tally(rows.bound),
         }
         for (m, threads, contender, dtype, _, fmt), rows in table.dropna(subset="speedup").groupby(
@@ -81,6 +113,7 @@ def cases(table: pd.DataFrame) -> pd.DataFrame:
     columns = [
         *(
             "shape",
+            *["cache"] * (timed.cache.nunique() > 1),
             *_GROUP,
             "format",
             "ms",
@@ -135,7 +168,7 @@ def conditions(table: pd.DataFrame) -> pd.DataFrame:
     }
     rows = {name: "; ".join(values.unique()) for name, values in facts.items()}
     for threads, group in timed.groupby("threads"):
-        read = _span(group.gb_per_s / group.read_share, "{:.1f}")
+        read = span(group.read_gb_per_s, "{:.1f}")
         rows[with_threads("read bandwidth", threads)] = f"{read} GB/s"
     for contender, group in timed.groupby("contender"):
         scalar = ", ".join(group[group.scalar].format.unique())

@@ -22,7 +22,7 @@ def time_by_tokens(
 ) -> Figure:
     """For one machine's rows. Each contender is shown in its faster type of activations."""
     names = dict(labels or {})
-    data = pd.concat(select(table, m, shape=shapes, contender=contenders) for m in set(table.m))
+    data = select(table, None, shape=shapes, contender=contenders)
     data = data.sort_values("ms").drop_duplicates(["weight", "format", "series", "m"]).sort_index()
     formats, weights = list(data.format.unique()), list(dict.fromkeys(data.weight))
     panels = list(data.groupby([data.format.map(formats.index), data.weight.map(weights.index)]))

@@ -2,6 +2,6 @@
 
 from qkernels.results.statistics import geometric_mean
 from qkernels.results.store import folder, save
-from qkernels.results.table import load
+from qkernels.results.table import against, load
 
-__all__ = ["folder", "geometric_mean", "load", "save"]
+__all__ = ["against", "folder", "geometric_mean", "load", "save"]

@@ -17,6 +17,8 @@ from qkernels.bench.supervisor import Measurement
 
 SCHEMA = 1
 RESULTS = "results.json"
+FINDING = "finding.txt"
+"""A report's lead, for the index."""
 _PACKAGE = Path(__file__).parents[1]
 _NOT_MEASURING = ("plots", "results", "runner")
 
@@ -119,9 +121,10 @@ def merge(place: Path, new: Iterable[Record]) -> None:
                 _write(place / RESULTS, [*(r for r in records if not record.covers(r)), record])
 
 
-def save(measurement: Measurement, place: Path, job: str = "") -> None:
-    """Store a measurement. With a `job`, also leave the file that tells the runner it is done."""
-    record = Record(datetime.now(UTC), source_hash(), measurement)
+def save(measurement: Measurement | Iterable[Measurement], place: Path, job: str = "") -> None:
+    """Store measurements. With a `job`, also leave the file that tells the runner it is done."""
+    every = [measurement] if isinstance(measurement, Measurement) else list(measurement)
+    records = [Record(datetime.now(UTC), source_hash(), one) for one in every]
     if job:
-        _write(job_file(place, job), [record])
-    merge(place, [record])
+        _write(job_file(place, job), records)
+    merge(place, records)

@@ -1,7 +1,7 @@
 """Stored records as one tidy table, with a row for each case and all that follows from it."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
 from statistics import median
@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from qkernels.bench.cases import Case
 from qkernels.bench.conversion import Conversion
-from qkernels.bench.race import Case
 from qkernels.bench.supervisor import Measurement
 from qkernels.results.statistics import median_interval, speedup
 from qkernels.results.store import RESULTS, Record, ResultsError, read
@@ -21,9 +21,20 @@ OVERHEAD_SECONDS = 30e-6
 """Below this on a CPU, Python's part of a call is about as long as the kernel."""
 
 _CASE = ["machine", "shape", "origin", "cache", "m", "threads", "contender", "format", "dtype"]
+_SUBJECT = ["shape", "n", "k", "experts", "topk", "origin", "cache"]
+_RATIO = ["speedup", "low", "high", "verdict"]
 _NUMBERS = [
-    *("ms", "ms_low", "ms_high", "eager_ms", "gb_per_s", "read_share", "arithmetic_share"),
-    *("limit_ms", "speedup", "low", "high"),
+    *(
+        "ms",
+        "ms_low",
+        "ms_high",
+        "eager_ms",
+        "gb_per_s",
+        "read_gb_per_s",
+        "read_share",
+        "arithmetic_share",
+    ),
+    *("limit_ms", "speedup", "low", "high", "peak_bytes", "difference", "mismatches"),
     *(field.name for field in fields(Conversion) if field.name != "format"),
 ]
 _DERIVED = [*_NUMBERS, "bound", "rival", "rival_format", "verdict"]
@@ -45,7 +56,7 @@ def _timing(case: Case, measurement: Measurement) -> dict[str, Any]:
     limits = next(limits for limits in measurement.limits if limits.threads == case.threads)
     reading = case.bytes / limits.read
     peak = limits.int8 if case.ours or case.activations == "int8" else limits.real
-    arithmetic = case.m * measurement.n * measurement.k / peak
+    arithmetic = case.m * measurement.topk * measurement.n * measurement.k / peak
     if reading >= MEMORY_SHARE * seconds and measurement.cache == "cold":
         bound = "memory"
     else:
@@ -56,6 +67,7 @@ def _timing(case: Case, measurement: Measurement) -> dict[str, Any]:
         "ms_high": min(high, max(case.samples)) * 1e3,
         "eager_ms": median(case.eager_samples) * 1e3 if case.eager_samples else None,
         "gb_per_s": case.bytes / seconds / 1e9,
+        "read_gb_per_s": limits.read / 1e9,
         "read_share": reading / seconds,
         "arithmetic_share": arithmetic / seconds,
         "limit_ms": max(reading, arithmetic) * 1e3,
@@ -65,7 +77,7 @@ def _timing(case: Case, measurement: Measurement) -> dict[str, Any]:
 
 def _rows(machine: str, record: Record) -> Iterator[dict[str, Any]]:
     done = record.measurement
-    shared = {name: getattr(done, name) for name in ("shape", "n", "k", "origin", "cache")} | {
+    shared = {name: getattr(done, name) for name in _SUBJECT} | {
         "machine": machine,
         "device": str(done.machine),
         "versions": ", ".join(f"{name} {version}" for name, version in done.versions.items()),
@@ -73,15 +85,16 @@ def _rows(machine: str, record: Record) -> Iterator[dict[str, Any]]:
         "source": record.source,
     }
     conversions = {conversion.format: asdict(conversion) for conversion in done.conversions}
-    for race in done.races:
+    for number, race in enumerate(done.races):
         for case in race:
-            row = shared | asdict(case) | dict.fromkeys(_DERIVED) | {"rounds": len(case.samples)}
+            row = shared | dict.fromkeys(_DERIVED) | asdict(case) | {"rounds": len(case.samples)}
+            row["race"] = f"{record.created} {done.shape} {done.cache} {number}"
             row |= conversions.get(case.format, {})
             if case.samples:
                 row |= _timing(case, done)
                 if case.ours and (rival := rival_of(case, race)):
                     ratio = speedup(case.samples, rival.samples)
-                    row |= dict(zip(("speedup", "low", "high", "verdict"), ratio, strict=True))
+                    row |= dict(zip(_RATIO, ratio, strict=True))
                     row["rival"], row["rival_format"] = rival.contender, rival.format
             yield row
 
@@ -107,3 +120,19 @@ def load(outputs: Path, study: str) -> pd.DataFrame:
     table = pd.DataFrame(rows).sort_values(["current", "rounds", "created"])
     table = table.drop_duplicates(_CASE, keep="last").sort_index().drop(columns="current")
     return table.astype(dict.fromkeys(_NUMBERS, float))
+
+
+def against(table: pd.DataFrame, rivals: Collection[str] = ()) -> pd.DataFrame:
+    """The timed rows, each with its speedup over the fastest of `rivals`, or over its baseline.
+
+    A rival counts if it was timed in the same rounds, in the same format.
+    """
+    timed, rows = table[table.status == "timed"], []
+    for _, heat in timed.groupby(["machine", "race", "m", "threads", "format"], sort=False):
+        for _, row in heat.iterrows():
+            others = heat[heat.contender.isin(rivals or [row.baseline]) & ~heat.scalar]
+            if len(others):
+                rival = others.loc[others.ms.idxmin()]
+                ratio = dict(zip(_RATIO, speedup(row.samples, rival.samples), strict=True))
+                rows.append({**row, **ratio, "rival": rival.contender, "rival_ms": rival.ms})
+    return pd.DataFrame(rows) if rows else timed.iloc[:0].assign(rival_ms=0.0)

@@ -27,7 +27,22 @@ SUMMARY = "campaign.json"
 _MEMBER = re.compile(rf"outputs/(\w[\w.+-]*)/(\w[\w.+-]*)/{re.escape(RESULTS)}")
 _MOST_BYTES = 2**28
 _GPU_TESTS = [f"tests/test_{name}.py" for name in ("matmul", "gather", "triton")]
-_TINY = "m: [1], threads: [1], rounds: 1, cache: hot, formats: [int4g128]"
+_WORKERS = 14
+_EXPERIMENTS = "gemv_ladder,moe_models,moe_map,issue_reduction,fusion,batch_sweep"
+_PEERS = "humming, marlin, torch-int4, bitsandbytes, ggml-cuda, dense-float16, dense-bfloat16"
+_WITHOUT_GEMLITE = f"contenders: [triton, {_PEERS}]"
+"""It tunes itself for each case, alone on the GPU, so it races only on the largest shape."""
+_SURVEY = (
+    f"{_WITHOUT_GEMLITE}, formats: [q1_0, q2_k, q3_k, q4_0, q4_k, q5_k, q6_k, q8_0, iq4_xs, nf4, "
+    "mxfp4, nvfp4, mxfp8, affine4g64, uint4g128]"
+)
+_ONCE = "threads: [1], rounds: 1"
+_TINY = {
+    "gpu_race": f"{_ONCE}, m: [1], cache: hot, formats: [int4g128], dtypes: [bfloat16]",
+    "gemv_ladder": f"{_ONCE}, caches: [hot], contenders: [triton]",
+    "bit_scaling": f"{_ONCE}, m: [1], cache: hot, formats: [int4g128], contenders: [dot]",
+    "format_survey": f"{_ONCE}, cache: hot, formats: [int4g128], contenders: [dot]",
+}
 
 
 class Step(NamedTuple):
@@ -35,35 +50,39 @@ class Step(NamedTuple):
     until: float
     """The share of the time by which it must be over. What one leaves, the next may use."""
     arguments: list[str]
+    many: bool = True
+    """Whether it has a process on each core already, so that none should start threads or pools."""
 
 
 def _steps(folder: Path, seconds: float, rehearsal: bool) -> list[Step]:
-    def study(name: str, settings: str, *arguments: str) -> list[str]:
+    workers = min(_WORKERS, describe("cpu").threads)
+
+    def studies(names: str, settings: str = "", *arguments: str) -> list[str]:
         if rehearsal:
-            only = "dtypes: [float16]" if name == "gpu_race" else "contenders: [dot]"
-            settings, arguments = f"{settings}, {_TINY}, {only}", ("--shapes", "256x128")
-        everything = f"outputs: {json.dumps(str(folder / 'outputs'))}, timeout: 60, {settings}"
-        device = ("--device", "cpu" if rehearsal else "cuda:0")
-        command = ("-m", "qkernels.runner", "figures", "--no-report", "--study", name, *device)
+            names, arguments = names.partition(",")[0], ("--shapes", "256x128")
+            settings = ", ".join(filter(None, [settings * ("tune" in settings), _TINY[names]]))
+        everything = f"outputs: {json.dumps(str(folder / 'outputs'))}, timeout: 120, {settings}"
+        device = ("--device", "cpu" if rehearsal else "cuda:0", "--parallel", str(workers))
+        command = ("-m", "qkernels.runner", "figures", "--no-report", "--study", names, *device)
         return [*command, "--set", everything, *arguments]
 
-    workers = 0 if rehearsal else min(14, describe("cpu").threads)
     which = "triton and global_scale" if rehearsal else "triton"
-    tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(workers), "-k", which, *_GPU_TESTS]
-    tuned = f"tune_seconds: {1 if rehearsal else round(seconds / 25)}"
+    tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(workers * (not rehearsal)), "-k", which]
+    largest, tuned = ("--shapes", "8192x8192"), f"tune_seconds: {1 if rehearsal else seconds / 20}"
     return [
-        Step("conformance", 0.25, tests),
-        Step("race", 0.45, study("gpu_race", "tune_seconds: 0", "--shapes", "8192x8192")),
-        Step("tuning", 0.85, study("gpu_race", tuned)),
-        Step("bit_scaling", 0.93, study("bit_scaling", "tune_seconds: 0")),
-        Step(
-            "format_survey", 1, study("format_survey", "tune_seconds: 0", "--shapes", "8192x8192")
-        ),
+        Step("conformance", 0.2, [*tests, *_GPU_TESTS]),
+        Step("race", 0.45, studies("gpu_race", _WITHOUT_GEMLITE)),
+        Step("tuning", 0.6, studies("gpu_race", tuned, *largest), False),
+        Step("experiments", 0.85, studies(_EXPERIMENTS)),
+        Step("bit_scaling", 0.93, studies("bit_scaling", _WITHOUT_GEMLITE)),
+        Step("format_survey", 1, studies("format_survey", _SURVEY, *largest), False),
     ]
 
 
 def _run(step: Step, log: Path, root: Path, deadline: float) -> str:
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    if step.many:
+        environment |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}
     with log.open("wb") as output:
         command = [sys.executable, *step.arguments]
         process = psutil.Popen(command, cwd=root, env=environment, stdout=output, stderr=output)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import compress
 from pathlib import Path
@@ -11,19 +12,19 @@ import torch
 import typer
 from tqdm import tqdm
 
+from qkernels.bench.exhibits.forms import INTERPRETING
 from qkernels.bench.machine import unseen_gpu
-from qkernels.bench.registry import INTERPRETING
 from qkernels.results.store import RESULTS, ResultsError, merge
 from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.jobs import Job, plan
 from qkernels.runner.params import Params, ParamsError, project_root
-from qkernels.runner.report import render
-from qkernels.runner.study import COMMAND_LINE, Study, all_studies, parse_yaml, study_names
+from qkernels.runner.report import render, write_index
+from qkernels.runner.study import COMMAND_LINE, Study, parse_yaml, several_studies, study_names
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-StudyName = Annotated[str, typer.Option(help="One study; by default, all in params/.")]
+StudyName = Annotated[str, typer.Option(help="Studies, with commas; by default, all in params/.")]
 Profile = Annotated[str, typer.Option(help="quick, default or paper.")]
 Name = Annotated[str, typer.Option(help="The machine's folder under outputs/.")]
 Set = Annotated[str, typer.Option("--set", help="More parameters, as YAML: 'm: [1, 8], seed: 3'.")]
@@ -48,11 +49,10 @@ def _studies(study: str, profile: str, more: str, **given: str) -> list[Study]:
         raise ParamsError("params/", "no studies here; run this in a qkernels checkout", root)
     overrides: dict[str, Any] = parse_yaml(f"{{{more}}}", COMMAND_LINE)
     overrides |= {key: value for key, value in given.items() if value}
-    return (
-        [Study.load(root, study, profile, overrides)]
-        if study
-        else all_studies(root, profile, overrides)
-    )
+    names = [name.strip() for name in study.split(",") if name.strip()]
+    if len(names) == 1:
+        return [Study.load(root, names[0], profile, overrides)]
+    return several_studies(root, names or study_names(root), profile, overrides)
 
 
 def _run(job: Job) -> str | None:
@@ -87,6 +87,8 @@ def _finish(places: dict[Path, Study], failures: list[str]) -> None:
             typer.echo(f"wrote {os.path.relpath(render(study, place))}")
         except NotebookFailed as error:
             failures.append(f"the report in {os.path.relpath(place)}: {error}")
+    for outputs in {place.parents[1] for place in places}:
+        typer.echo(f"wrote {os.path.relpath(write_index(outputs))}")
     for failure in failures:
         typer.echo(f"failed: {failure}", err=True)
     raise typer.Exit(bool(failures))
@@ -103,6 +105,7 @@ def figures(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the jobs.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Measure finished jobs again.")] = False,
     report: Annotated[bool, typer.Option(help="Draw the figures and write the reports.")] = True,
+    parallel: Annotated[int, typer.Option(min=1, help="GPU jobs that prepare at once.")] = 1,
 ) -> None:
     """Measure what is not yet measured, then draw the figures and write the reports."""
     with _refusing():
@@ -121,12 +124,17 @@ def figures(
     pending = list(compress(jobs, to_run))
     for job in pending:  # so that a forced run resumes too; results.json keeps the old records
         job.file.unlink(missing_ok=True)
-    failures = []
-    with tqdm(pending, total=len(jobs), initial=len(jobs) - len(pending), unit="job") as progress:
-        for job in progress:
+    failures: list[str] = []
+    with tqdm(total=len(jobs), initial=len(jobs) - len(pending), unit="job") as progress:
+        on_gpus = [job for job in pending if parallel > 1 and job.parameters["device"] != "cpu"]
+        with ThreadPoolExecutor(parallel) as pool:  # each waits to have its GPU alone for timing
+            for failure in pool.map(_run, on_gpus):
+                failures += [failure] if failure else []
+                progress.update()
+        for job in (job for job in pending if job not in on_gpus):
             progress.set_postfix_str(job.title)
-            if failure := _run(job):
-                failures.append(failure)
+            failures += [failure] if (failure := _run(job)) else []
+            progress.update()
     with _refusing():
         for job in jobs:
             merge(job.place, job.records())  # in case a run was killed between its two writes

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from qkernels.bench.exhibits.forms import INTERPRETING
 from qkernels.bench.machine import versions
-from qkernels.bench.registry import INTERPRETING
 from qkernels.bench.workload import Workload
 from qkernels.kernels.gpu import tuning
 from qkernels.results.store import (
@@ -70,7 +70,16 @@ def _key(study: Study, params: Params, values: dict[str, Any], workload: Workloa
         workload.origin(),
         workload.path.is_file() and workload.path.stat().st_mtime_ns,
     )
-    facts = [chosen, str(workload), modified, repr(params.machine), versions(), source_hash(), code]
+    facts = [
+        chosen,
+        str(workload),
+        modified,
+        repr(params.machine),
+        versions(),
+        source_hash(),
+        code,
+        params.triton,
+    ]
     if params.machine.kind == "cuda" and not params.tune_seconds:
         facts.append(tuning.read_table(torch.device(params.device)))
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode())

@@ -1,7 +1,8 @@
 """What a notebook's parameters may be. The runner and the notebook check them with this model."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -9,9 +10,11 @@ from typing import Annotated, Any, Literal, TypeVar
 import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from qkernels.bench.cases import Entry
+from qkernels.bench.exhibits.forms import uses_triton
 from qkernels.bench.machine import Machine, describe, unseen_gpu
 from qkernels.bench.registry import get_contender
-from qkernels.bench.supervisor import check_memory
+from qkernels.bench.supervisor import WEIGHT_BYTES, check_memory
 from qkernels.bench.workload import SHAPE, Workload, workloads
 from qkernels.formats import get_format
 from qkernels.readers import Unreachable
@@ -125,6 +128,12 @@ class Params(_Strict):
     rounds: Annotated[int, Field(gt=0, le=1000)] = 6
     batch_rounds: Annotated[int, Field(gt=0, le=1000)] = 6
     cache: Literal["cold", "hot"] = "cold"
+    caches: Some[Literal["cold", "hot"]] = ["cold"]
+    experts: Positive = 32
+    topk: Positive = 4
+    routings: Some[Literal["even", "skewed"]] = ["even"]
+    cpu_fraction: Annotated[float, Field(gt=0, le=1)] = 1
+    weight_bytes: Annotated[float, Field(gt=0)] = WEIGHT_BYTES
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     tune_seconds: Annotated[float, Field(ge=0, le=86400)] = 0
     timeout: Annotated[float, Field(gt=0, le=86400)] = 300
@@ -175,7 +184,23 @@ class Params(_Strict):
     def timing(self) -> dict[str, Any]:
         """The keyword arguments of `bench.measure`."""
         names = {"device", "threads", "batch_threads", "rounds", "batch_rounds", "cache", "seed"}
-        return self.model_dump(include=names | {"tune_seconds", "timeout"})
+        return self.model_dump(include=names | {"tune_seconds", "timeout", "weight_bytes"})
+
+    @property
+    def triton(self) -> bool:
+        """Whether an experiment's kernels run in their Triton form."""
+        return uses_triton(torch.device(self.device))
+
+    def chosen(self, field: Iterable[Entry]) -> list[Entry]:
+        return [e for e in field if not self.contenders or e.contender.name in self.contenders]
+
+    def reduced(self, workload: Workload) -> Workload:
+        """On a CPU, a stack keeps `cpu_fraction` of its experts."""
+        if not workload.experts or self.device != "cpu":
+            return workload
+        return replace(
+            workload, experts=max(workload.topk, round(workload.experts * self.cpu_fraction))
+        )
 
     def check_figure(self, measuring: Collection[str] = ()) -> None:
         """The figure's machines have results, or are about to."""
@@ -204,16 +229,28 @@ class Params(_Strict):
     def workloads(self) -> list[Workload]:
         """Each can be run: it fits in memory, and every format can hold a listed shape."""
         try:
-            found = self._found[0]
+            found = list(dict.fromkeys(map(self._stacked, self._found[0])))
             for workload in found:
-                check_memory(workload, self.device, max(self.m))
+                check_memory(self.reduced(workload), self.device, max(self.m), self.weight_bytes)
                 self._check_blocks(workload)
         except ValueError as error:
             raise ParamsError("shapes", error) from None
         return found
 
+    def _stacked(self, workload: Workload) -> Workload:
+        """A study with `topk` is one of experts."""
+        if "topk" in self.model_fields_set:
+            return workload if workload.experts else workload.as_stack(self.experts, self.topk)
+        if workload.experts:
+            raise ValueError(f"{workload} is a stack of experts, and this study takes matrices")
+        return workload
+
     def _check_blocks(self, workload: Workload) -> None:
-        for key in () if workload.path else ("formats", "paper_formats", "exact_formats"):
+        for key in (
+            ()
+            if workload.path or workload.experts
+            else ("formats", "paper_formats", "exact_formats")
+        ):
             for fmt in map(get_format, getattr(self, key)):
                 if workload.k % fmt.block:
                     raise ValueError(

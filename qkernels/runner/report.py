@@ -2,10 +2,12 @@
 
 from html import escape
 from pathlib import Path
+from urllib.parse import quote
 
 from nbconvert import HTMLExporter
 
 from qkernels.atomic import write_atomically
+from qkernels.results.store import FINDING
 from qkernels.runner.execute import execute
 from qkernels.runner.study import Study
 
@@ -37,3 +39,17 @@ def render(study: Study, place: Path) -> Path:
     page = _PAGE.format(title=escape(f"{study.name} on {place.parent.name}"), body=body)
     write_atomically(place / "report.html", page.encode())
     return place / "report.html"
+
+
+def write_index(outputs: Path) -> Path:
+    """A page that lists every report under `outputs`, with its finding."""
+    rows = []
+    for report in sorted(outputs.glob("*/*/report.html"), key=lambda p: p.parts[-2:-4:-1]):
+        machine, study, finding = *report.parts[-3:-1], report.with_name(FINDING)
+        link = f'<a href="{quote(f"{machine}/{study}")}/report.html">{escape(study)}</a>'
+        text = finding.read_text("utf-8", "replace") if finding.exists() else ""
+        rows.append(f"<tr><td>{link}</td><td>{escape(machine)}</td><td>{escape(text)}</td></tr>")
+    head = "<tr><th>study</th><th>machine</th><th>finding</th></tr>"
+    body = "\n".join(["<h1>qkernels results</h1>", "<table>", head, *rows, "</table>"])
+    write_atomically(outputs / "index.html", _PAGE.format(title="qkernels", body=body).encode())
+    return outputs / "index.html"

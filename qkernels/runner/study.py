@@ -114,9 +114,11 @@ def study_names(root: Path) -> list[str]:
     return sorted(path.stem for path in root.glob("params/*.yaml"))
 
 
-def all_studies(root: Path, profile: str, overrides: Mapping[str, Any]) -> list[Study]:
+def several_studies(
+    root: Path, names: list[str], profile: str, overrides: Mapping[str, Any]
+) -> list[Study]:
     """Those that have the profile, each with the overrides that it knows. A typo is an error."""
-    plain = [Study.load(root, name, "default", {}) for name in study_names(root)]
+    plain = [Study.load(root, name, "default", {}) for name in dict.fromkeys(names)]
     chosen = [study for study in plain if profile in study.profiles] or plain
     known = {key for study in chosen for key in study.values}
     for key in overrides:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection
 from functools import partial
 from importlib import import_module, metadata
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Bound, Contender, Unsupported
 from qkernels.formats import Canonical
-from qkernels.kernels.layout import bands
+from qkernels.kernels.layout import bands, float_band
 from qkernels.weight import QuantizedWeight
 
 
@@ -24,9 +25,19 @@ def imported(module: str, package: str) -> tuple[Any, str]:
 
 
 def all_rows(w: QuantizedWeight) -> Canonical:
-    parts = [w.rows(*band) for band in bands(w.shape)]
+    parts = [w.rows(*band) for band in bands(w.shape, float_band(w.device))]
     factors = {name: torch.cat([p.factors[name] for p in parts]) for name in parts[0].factors}
     return Canonical(w.format, torch.cat([p.codes for p in parts]), factors, parts[0].shared)
+
+
+_blocks = WeakKeyDictionary[QuantizedWeight, Tensor]()
+
+
+def ggml_blocks(w: QuantizedWeight) -> Tensor:
+    """One copy for all who read them, without any global scale: a model's head is large."""
+    if w not in _blocks:
+        _blocks[w] = w.to_ggml(unscaled=True)
+    return _blocks[w]
 
 
 class Integers(NamedTuple):
@@ -60,9 +71,9 @@ def integers(
     return Integers(rows.codes, scales, zeros, bool(zeros.eq(2 ** (fmt.bits - 1)).all()), group)
 
 
-def for_half_types(name: str, prepare: Callable[..., Bound]) -> Contender:
+def for_half_types(name: str, prepare: Callable[..., Bound], tunes: bool = False) -> Contender:
     """A GPU peer whose packed weight depends on the type of x."""
     halves = (torch.float16, torch.bfloat16)
     return Contender(
-        name, partial(prepare, dtype=halves[0]), "exact", halves, ("cuda",), typed=True
+        name, partial(prepare, dtype=halves[0]), "exact", halves, ("cuda",), typed=True, tunes=tunes
     )

@@ -27,4 +27,4 @@ def _prepare(w: QuantizedWeight, dtype: torch.dtype) -> Bound:
     return _layer(integers(w, "GemLite", (1, 2, 4, 8)), w.format.bits, dtype)
 
 
-CONTENDERS = [for_half_types("gemlite", _prepare)]
+CONTENDERS = [for_half_types("gemlite", _prepare, tunes=True)]

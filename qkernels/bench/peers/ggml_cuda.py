@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Contender, Series, Unsupported
-from qkernels.bench.peers import ggml
+from qkernels.bench.peers.common import ggml_blocks
+from qkernels.bench.peers.ggml_graph import Context, indices, output
+from qkernels.bench.peers.ggml_library import library, type_id
 from qkernels.bench.stopwatch import wait_for
 from qkernels.weight import QuantizedWeight
 
@@ -25,7 +27,7 @@ _MOST_COPIES = 2048
 
 @cache
 def _backend(device: torch.device) -> int:
-    lib = ggml.library()
+    lib = library()
     if device.type == "cpu":  # the same graphs, which is how they are tested without a GPU
         return int(lib.ggml_backend_cpu_init())
     found = sorted(Path(lib._name).parent.glob("*ggml-cuda.*"))
@@ -39,42 +41,35 @@ def _backend(device: torch.device) -> int:
 
 
 class _Products:
-    def __init__(self, w: QuantizedWeight, blocks: Tensor, copies: int) -> None:
-        self.lib, self.backend, (self.n, self.k) = ggml.library(), _backend(w.device), w.shape
-        context, kind = self._context(copies), ggml.type_id(w.format, self.k)
-        self.weights = [
-            self.lib.ggml_new_tensor_2d(context, kind, self.k, self.n) for _ in range(copies)
-        ]
-        self.buffer = self.lib.ggml_backend_alloc_ctx_tensors(context, self.backend)
+    def __init__(self, w: QuantizedWeight, blocks: Tensor, repeats: int, copies: int) -> None:
+        self.lib, self.backend, self.context = library(), _backend(w.device), Context(copies)
+        self.n, self.scale = w.shape[-2], w.global_scale
+        weights = [self.context.weight(w) for _ in range(copies)]
+        self.buffer = self.lib.ggml_backend_alloc_ctx_tensors(self.context.handle, self.backend)
         if not self.buffer:
             raise MemoryError("ggml could not allocate the weights")
         weakref.finalize(self, self.lib.ggml_backend_buffer_free, self.buffer)
-        for weight in self.weights:
-            self.lib.ggml_backend_tensor_set(weight, blocks.data_ptr(), 0, blocks.nbytes)
-        self.graphs: dict[int, tuple[Any, ...]] = {}
-
-    def _context(self, tensors: int) -> int:
-        context = self.lib.ggml_init(ggml.InitParams(2**20 + 1024 * tensors, None, True))
-        weakref.finalize(self, self.lib.ggml_free, context)
-        return int(context)
-
-    def _graph(self, x: Tensor) -> tuple[Any, ...]:
-        """Its input and its outputs lie in torch's memory."""
-        lib, weights, y = self.lib, self.weights * REPEATS, x.new_empty(len(x), self.n)
-        context = self._context(len(weights))
-        source = lib.ggml_new_tensor_2d(context, ggml.F32, self.k, len(x))
-        source.contents.buffer = self.buffer
-        graph = lib.ggml_new_graph_custom(context, 2 * len(weights) + 2, False)
         for weight in weights:
-            product = lib.ggml_mul_mat(context, weight, source)
-            product.contents.buffer, product.contents.data = self.buffer, y.data_ptr()
-            lib.ggml_build_forward_expand(graph, product)
-        return source.contents, graph, y
+            self.lib.ggml_backend_tensor_set(weight, blocks.data_ptr(), 0, blocks.nbytes)
+        self.weights = weights * repeats
+        self.graphs: dict[tuple[int, int], tuple[Any, ...]] = {}
+        self.routings: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if len(x) not in self.graphs:
-            self.graphs[len(x)] = self._graph(x)
-        (source, graph, y), x = self.graphs[len(x)], x.contiguous()
+    def _graph(self, x: Tensor, experts: Tensor | None) -> tuple[Any, ...]:
+        routings = [None] if experts is None else indices(experts, self.routings).unbind()[::-1]
+        context = Context(len(self.weights) * len(routings), self.buffer)
+        source, y = context.source(x, experts is not None), output(x, experts, self.n)
+        every = [None if ids is None else context.over(ids.clone()) for ids in routings]
+        products = [
+            context.product(w, source, ids, self.scale, y) for w in self.weights for ids in every
+        ]
+        return source.contents, context.graph(products), y, context
+
+    def __call__(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
+        key, x = (len(x), id(experts)), x.contiguous()
+        if key not in self.graphs:
+            self.graphs[key] = self._graph(x, experts)
+        source, graph, y, _ = self.graphs[key]
         source.data = x.data_ptr()
         wait_for(x)
         if status := self.lib.ggml_backend_graph_compute(self.backend, graph):
@@ -83,14 +78,12 @@ class _Products:
 
 
 def _prepare(w: QuantizedWeight) -> Series:
-    ggml.type_id(w.format, w.shape[1])
+    type_id(w.format, w.shape[-1])
     _backend(w.device)
-    if w.global_scale is not None and w.global_scale != 1:
-        raise Unsupported("a global scale would be a second kernel for ggml")
-    blocks, version = w.to_ggml().cpu(), ggml.library().ggml_version().decode()
-    return Series(
-        partial(_Products, w, blocks), blocks.nbytes, _MOST_COPIES, f"ggml {version}", REPEATS
-    )
+    blocks, version = ggml_blocks(w).cpu(), library().ggml_version().decode()
+    repeats = REPEATS if len(w.shape) == 2 else 2
+    build = partial(_Products, w, blocks, repeats)
+    return Series(build, blocks.nbytes, _MOST_COPIES, f"ggml {version}", repeats)
 
 
-CONTENDERS = [Contender("ggml-cuda", _prepare, "int8", (torch.float32,), ("cuda",))]
+CONTENDERS = [Contender("ggml-cuda", _prepare, "int8", (torch.float32,), ("cuda",), stacks=True)]

@@ -1,6 +1,9 @@
 """Humming's CUDA kernels, through `HummingLayer` with the tuning that it selects itself."""
 
-from functools import partial
+import json
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
 
 import torch
 
@@ -8,6 +11,12 @@ from qkernels.bench.contender import Bound, Unsupported
 from qkernels.bench.peers.common import Integers, for_half_types, imported, integers
 from qkernels.formats.streams import pack_stream
 from qkernels.weight import QuantizedWeight
+
+
+def _own_choice(config: Any, m: int) -> str:
+    """The line of its own table for M. Given no table, it first compiles every line's kernel."""
+    table = import_module("humming.tune").get_heuristics_config(config)
+    return json.dumps([line for line in table if line[0] < m <= line[1]])
 
 
 def _layer(held: Integers, bits: int, dtype: torch.dtype) -> Bound:
@@ -20,7 +29,13 @@ def _layer(held: Integers, bits: int, dtype: torch.dtype) -> Bound:
     layer.to(held.codes.device).load_from_tensors(tensors)
     layer.transform()
     again = partial(_layer, held, bits, dtype)
-    return Bound(lambda x, *_: layer(x), tuple(layer.parameters()), detail, again=again)
+    choice = cache(partial(_own_choice, layer.humming_config))
+    return Bound(
+        lambda x, *_: layer(x, tuning_config=choice(len(x))),
+        tuple(layer.parameters()),
+        detail,
+        again=again,
+    )
 
 
 def _prepare(w: QuantizedWeight, dtype: torch.dtype) -> Bound:

@@ -1,12 +1,13 @@
-"""torch's dense matmul, and its int4 kernels (tinygemm on a GPU). Neither rounds activations."""
+"""torch's dense matmuls, and its int4 kernels (tinygemm on a GPU). Neither rounds activations."""
 
 import math
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from qkernels.bench.contender import Bound, Contender, Unsupported
+from qkernels.bench.contender import Bound, Call, Contender, Unsupported
 from qkernels.bench.peers.common import all_rows
 from qkernels.ops import DTYPES
 from qkernels.weight import QuantizedWeight
@@ -17,13 +18,41 @@ def _detail(device: torch.device) -> str:
     return f"torch {torch.__version__}, {target}"
 
 
-def _dense(w: QuantizedWeight, dtype: torch.dtype) -> Bound:
-    return Bound(
-        torch.nn.functional.linear,
-        (w.dequantize().to(dtype),),
-        _detail(w.device),
-        own_threads=False,
-    )
+def _dense(w: QuantizedWeight, dtype: torch.dtype, fn: Call = linear, waits: bool = False) -> Bound:
+    held = (w.dequantize().to(dtype),)
+    return Bound(fn, held, _detail(w.device), own_threads=False, waits=waits)
+
+
+def _by_expert(x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The pairs' experts in order, which pairs those are, and their inputs."""
+    ordered, pairs = experts.flatten().sort()
+    rows = x.flatten(0, -2)
+    return ordered, pairs, rows[pairs // (len(pairs) // len(rows))]
+
+
+def _loop(x: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
+    ordered, pairs, rows = _by_expert(x, experts)
+    used, counts = ordered.unique_consecutive(return_counts=True)
+    parts = zip(used.tolist(), rows.split(counts.tolist()), strict=True)
+    y = torch.cat([linear(part, stack[expert]) for expert, part in parts])
+    return torch.empty_like(y).index_copy_(0, pairs, y).view(*experts.shape, -1)
+
+
+def _grouped(x: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
+    ordered, pairs, rows = _by_expert(x, experts)
+    every = torch.arange(len(stack), device=x.device)
+    ends = torch.searchsorted(ordered, every, right=True, out_int32=True)
+    y = torch.nn.functional.grouped_mm(rows, stack.transpose(1, 2), offs=ends)
+    return y.new_empty(y.shape).index_copy_(0, pairs, y).view(*experts.shape, -1)
+
+
+def _for_stacks(name: str, fn: Call, waits: bool) -> Contender:
+    def prepare(w: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Bound:
+        if len(w.shape) != 3:
+            raise Unsupported("takes only a stack of experts")
+        return _dense(w, dtype, fn, waits)
+
+    return Contender(name, prepare, typed=True, stacks=True)
 
 
 def _int4(w: QuantizedWeight) -> Bound:
@@ -50,6 +79,8 @@ def _int4(w: QuantizedWeight) -> Bound:
 
 
 CONTENDERS = [
+    _for_stacks("dense-loop", _loop, waits=True),
+    _for_stacks("dense-grouped", _grouped, waits=False),
     Contender("torch-int4", _int4, dtypes=(torch.bfloat16,)),
     *(
         Contender(

@@ -20,6 +20,7 @@ from qkernels.codegen.vector import (
     when,
 )
 from qkernels.formats.row import UNIT
+from qkernels.kernels.cpu.rows import Row
 from qkernels.kernels.cpu.scheme import CHUNK, FLOATS, Scheme
 
 MAX_PLANES = 12
@@ -41,12 +42,12 @@ def _power_of_two(exponent: Value) -> Value:
     return (exponent + 127 << 23).view(F32)
 
 
-def survey(scheme: Scheme, x: Value, k: Value, precision: Value, token: Token) -> None:
+def survey(scheme: Scheme, x: Row, k: Value, precision: Value, token: Token) -> None:
     """Choose the token's gain, and the planes that keep `precision` bits (0 asks for one plane)."""
     magnitudes = vector(I32, UNIT)
     peaks = Variable(constant(magnitudes, 0))
     for at in loop(0, k, UNIT):
-        peaks.value = peaks.value.max((x + at * 4).load(magnitudes) & 0x7FFFFFFF)
+        peaks.value = peaks.value.max(x.load(at, UNIT).view(I32) & 0x7FFFFFFF)
     peak = peaks.value.fold(Value.max)
     # A power of two brings the peak to between 2^-24 and 2^40, so that no sum overflows and no
     # step underflows. It moves no further, which leaves the rest of the range to the scales.
@@ -62,7 +63,7 @@ def survey(scheme: Scheme, x: Value, k: Value, precision: Value, token: Token) -
     token.planes.store((peak < _INFINITY).where(planes.value, 0))
 
 
-def _planes_needed(scheme: Scheme, x: Value, k: Value, gain: Value, precision: Value) -> Value:
+def _planes_needed(scheme: Scheme, x: Row, k: Value, gain: Value, precision: Value) -> Value:
     """Enough that the residue's RMS is 2^-precision of a typical activation.
 
     Typical is the geometric mean of those that are not zero, which outliers hardly move.
@@ -72,7 +73,7 @@ def _planes_needed(scheme: Scheme, x: Value, k: Value, gain: Value, precision: V
     for group in loop(0, k, scheme.group):
         peaks = Variable(constant(FLOATS, 0))
         for at in loop(group, group + scheme.group, UNIT):
-            magnitude = abs((x + at * 4).load(FLOATS) * gain)
+            magnitude = abs(x.load(at, UNIT) * gain)
             peaks.value = peaks.value.max(magnitude)
             logs.value += magnitude.view(I32).to(F32)  # a float's bits are nearly its logarithm
             counts.value += (magnitude > 0).where(constant(FLOATS, 1), 0)
@@ -86,14 +87,14 @@ def _planes_needed(scheme: Scheme, x: Value, k: Value, gain: Value, precision: V
 
 
 def prepare(
-    scheme: Scheme, x: Value, k: Value, exact: Value, token: Token, records: Value, planes: Value
+    scheme: Scheme, x: Row, k: Value, exact: Value, token: Token, records: Value, planes: Value
 ) -> None:
     """Write the token's share of `records`, which is [chunk][plane] over all `planes`."""
     residue, gain, first = stack(4 * CHUNK), token.gain.load(F32), token.first_plane.load(I64)
     for start in loop(0, k, CHUNK):
         length = (k - start).min(CHUNK)
         for at in loop(0, length, UNIT):
-            (residue + at * 4).store((x + (start + at) * 4).load(FLOATS) * gain)
+            (residue + at * 4).store(x.load(start + at, UNIT) * gain)
         for plane in loop(first, first + token.planes.load(I64)):
             record = records + (start // CHUNK * planes + plane) * scheme.record.size
             for at in loop(0, length, scheme.group):

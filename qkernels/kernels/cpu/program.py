@@ -12,7 +12,6 @@ from qkernels.codegen.vector import (
     Variable,
     call,
     constant,
-    emit,
     function,
     give,
     loop,
@@ -21,6 +20,7 @@ from qkernels.codegen.vector import (
     when,
 )
 from qkernels.kernels.cpu.activations import Token, prepare, survey
+from qkernels.kernels.cpu.rows import Row, pair_of
 from qkernels.kernels.cpu.scheme import CHUNK, Scheme
 from qkernels.kernels.cpu.tiles import Packed, Panel, tile
 
@@ -33,14 +33,19 @@ _RUN_WORK = 2**20
 
 
 def generate(scheme: Scheme) -> ir.Module:
-    """`main(x, w, y, m, n, k, precision, threads, launcher)`, on contiguous float32 x and y."""
+    """`main(x, w, y, pairs, share, size, m, n, k, precision, threads, launcher)`
+
+    x and y are contiguous, with numbers of `size` bytes. Token t is row `pairs[t]` of y, and row
+    `pairs[t] // share` of x.
+    """
     module, rows = ir.Module(), scheme.layout.rows
-    with function(module, "main", *[POINTER] * 3, *[I64] * 6) as arguments:
-        x, w, y, m, n, k, precision, threads, launcher = arguments
+    with function(module, "main", *[POINTER] * 4, *[I64] * 8) as arguments:
+        x, w, y, pairs, share, size, m, n, k, precision, threads, launcher = arguments
+        source = (x, pairs, share, size, k)
         tokens = stack(BATCH * Token.SIZE)
         helpers = (m * k > _PARALLEL_ACTIVATIONS).where(threads, 1)
 
-        with parallel(launcher, helpers, m, x, k, precision, tokens) as (t, _, *shared):
+        with parallel(launcher, helpers, m, precision, tokens, *source) as (t, _, *shared):
             _survey(scheme, t, *shared)
         count = Variable(constant(I64, 0))
         for t in loop(0, m):
@@ -51,34 +56,40 @@ def generate(scheme: Scheme) -> ir.Module:
         sums_size = threads * planes * (4 * rows)
         records_size = (k + CHUNK - 1) // CHUNK * planes * scheme.record.size
         workspace = call("malloc", POINTER, sums_size + records_size + 64)
-        address = Value(emit().ptrtoint(workspace.ir, I64))
+        address = workspace.address()
         with when(address.equals(0)):
             give(OUT_OF_MEMORY)
         sums = workspace + (address * -1 & 63)
-        common = (k, tokens, sums + sums_size, planes)
+        common = (tokens, sums + sums_size, planes)
 
-        with parallel(launcher, helpers, m, x, precision, *common) as (t, _, *shared):
+        with parallel(launcher, helpers, m, precision, *common, *source) as (t, _, *shared):
             _prepare(scheme, t, *shared)
         strips = (n + rows - 1) // rows
         least = constant(I64, _RUN_WORK // rows) // (k * m) + 1
-        with parallel(launcher, threads, strips, w, y, m, n, sums, *common, least=least) as job:
+        product = (w, y, pairs, size, m, n, k, sums, *common)
+        with parallel(launcher, threads, strips, *product, least=least) as job:
             _strip(scheme, *job)
         call("free", VOID, workspace)
     return module
 
 
-def _survey(scheme: Scheme, t: Value, x: Value, k: Value, precision: Value, tokens: Value) -> None:
-    survey(scheme, x + t * k * 4, k, precision, Token(tokens, t))
+def _input(t: Value, x: Value, pairs: Value, share: Value, size: Value, k: Value) -> Row:
+    return Row.of(x, size, k, pair_of(t, pairs) // share)
+
+
+def _survey(scheme: Scheme, t: Value, precision: Value, tokens: Value, *source: Value) -> None:
+    survey(scheme, _input(t, *source), source[-1], precision, Token(tokens, t))
 
 
 def _prepare(scheme: Scheme, t: Value, *shared: Value) -> None:
-    x, precision, k, tokens, records, planes = shared
-    prepare(scheme, x + t * k * 4, k, precision > 0, Token(tokens, t), records, planes)
+    precision, tokens, records, planes, *source = shared
+    x, k = _input(t, *source), source[-1]
+    prepare(scheme, x, k, precision > 0, Token(tokens, t), records, planes)
 
 
 def _strip(scheme: Scheme, strip: Value, worker: Value, *shared: Value) -> None:
     """K is never split between workers, so the bits do not depend on how many there are."""
-    w, y, m, n, all_sums, k, tokens, records, planes = shared
+    w, y, pairs, y_size, m, n, k, all_sums, tokens, records, planes = shared
     layout = scheme.layout
     strips = (n + layout.rows - 1) // layout.rows
     row_of_sums = vector(F32, layout.rows)
@@ -110,9 +121,7 @@ def _strip(scheme: Scheme, strip: Value, worker: Value, *shared: Value) -> None:
         if scheme.format.global_scale:
             total.value *= Packed.global_scale(scheme, w, strips, k)
         result = total.value * token.inverse_gain.load(F32)
-        out = y + (t * n + strip * layout.rows) * 4
-        with when(columns.equals(layout.rows)):
-            out.store(result)
+        out = y + (pair_of(t, pairs) * n + strip * layout.rows) * y_size
+        Row(columns.equals(layout.rows).where(out, last), y_size).store(result)
         with when(columns < layout.rows):
-            last.store(result)
-            call("memcpy", POINTER, out, last, columns * 4)
+            call("memcpy", POINTER, out, last, columns * y_size)

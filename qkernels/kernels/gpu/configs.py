@@ -49,6 +49,9 @@ class Config(NamedTuple):
         return max(1, 8 // self.block_m) if self.kernel == "decode" else 1
 
 
+DEQUANTIZE = Config("dequantize", 0, 64, 128, 4, 1)
+
+
 class Gpu(NamedTuple):
     shared_bytes: int
     """What one program may have."""
@@ -85,8 +88,10 @@ def token_class(m: int) -> int:
     return min(max(2, 1 << (m - 1).bit_length()), 8192)
 
 
-def routed(fmt: Format, dtype: torch.dtype, n: int, k: int, pairs: int, experts: int) -> Problem:
-    if pairs < _GROUPED_PAIRS * experts:
+def routed(
+    fmt: Format, dtype: torch.dtype, n: int, k: int, pairs: int, experts: int, route: str = ""
+) -> Problem:
+    if route == "gathered" or (not route and pairs < _GROUPED_PAIRS * experts):
         return Problem(fmt, dtype, token_class(1), n, k, "gathered")
     return Problem(fmt, dtype, token_class(-(-pairs // experts)), n, k, "grouped")
 
@@ -128,7 +133,7 @@ def _decode(p: Problem, rows: int, warps: int, stages: int, splits: int = 1) -> 
     return Config("decode", p.m, rows, (32 if heavy else run) * warps, warps, stages, splits)
 
 
-def _prefill(p: Problem, gpu: Gpu, tokens: int, rows: int, stages: int) -> Config:
+def tiled(p: Problem, gpu: Gpu, tokens: int, rows: int, stages: int) -> Config:
     """K is split until each multiprocessor has as many programs as it can hold."""
     fmt, short = p.format, tokens <= 64 and gpu.generation == 9
     busy = not half_scales(p) and (fmt.bits.bit_count() > 1 or fmt.group < 32)  # so it would spill
@@ -145,7 +150,7 @@ def _splits(p: Problem, wanted: int, least_columns: int) -> int:
 def _dense(p: Problem) -> list[Config]:
     """float16 could overflow, and float32's speed depends on torch's settings."""
     fits = p.dtype is torch.bfloat16 and p.route == "plain" and p.n * p.k <= _DENSE_WEIGHTS
-    return [Config("dequantize", 0, 64, 128, 4, 1)] * fits
+    return [DEQUANTIZE] * fits
 
 
 def _staged_bytes(p: Problem, c: Config) -> int:
@@ -174,7 +179,7 @@ def _many_tokens(p: Problem, gpu: Gpu) -> tuple[list[Config], int]:
     small = p.route == "plain" and p.n * p.k * p.m < 2**23 * gpu.multiprocessors
     tokens = min(p.m, 64 if small or p.dtype is torch.float32 else 128)
     rows = 64 if small or p.m < 64 else 128
-    return [_prefill(p, gpu, tokens, rows, stages) for stages in (4, 3)], 2
+    return [tiled(p, gpu, tokens, rows, stages) for stages in (4, 3)], 2
 
 
 def default(p: Problem, gpu: Gpu) -> Config:
@@ -186,7 +191,7 @@ def default(p: Problem, gpu: Gpu) -> Config:
         return _dense(p)[0]
     if gpu.amd:  # whose matrix cores take at least 16 tokens
         p = p._replace(m=max(p.m, 16))
-        return _decode(p, 32, 4, 2) if p.m == 16 else _prefill(p, gpu, min(p.m, 128), 64, 2)
+        return _decode(p, 32, 4, 2) if p.m == 16 else tiled(p, gpu, min(p.m, 128), 64, 2)
     wishes, together = (_few_tokens if p.m <= DECODE_TOKENS else _many_tokens)(p, gpu)
     fitting = [c for c in wishes if _staged_bytes(p, c) * together <= gpu.shared_bytes]
     if fitting:
@@ -214,6 +219,6 @@ def candidates(p: Problem, gpu: Gpu) -> list[Config]:
     if p.m > DECODE_TOKENS:
         found += _dense(p) * (p.m >= 512)
         tiles = product((4, 3), dict.fromkeys(min(p.m, t) for t in (128, 64, 256)), (128, 64))
-        for config in (_prefill(p, gpu, tokens, rows, stages) for stages, tokens, rows in tiles):
+        for config in (tiled(p, gpu, tokens, rows, stages) for stages, tokens, rows in tiles):
             found += (config, config._replace(splits=max(1, config.splits // 2)))
     return list(dict.fromkeys(found))

@@ -56,7 +56,7 @@ def _scaled(sums, term, GAIN: tl.constexpr, WIDE: tl.constexpr):
 
 
 @triton.jit
-def _step(acc, w, gain, first, k, x, F: tl.constexpr, T: tl.constexpr):
+def step(acc, w, gain, first, k, x, F: tl.constexpr, T: tl.constexpr):
     """Adds each group's dot with the bare entries, times its scale, and its offset's share."""
     SCALE: tl.constexpr = F.scale
     OFFSET: tl.constexpr = F.offset
@@ -138,7 +138,7 @@ def decode(
     acc = tl.zeros((T.strips, T.block_m * T.spread, 32 * T.warps), tl.float32)
     for k in tl.range(start, end, T.block_k, num_stages=T.stages):  # which fetches scales ahead too
         x = tl.load(x_ptrs + k, wanted if T.even else wanted & (offs_k < K - k), 0.0)
-        acc = _step(acc, w, gain, first, k, x, F, T)
+        acc = step(acc, w, gain, first, k, x, F, T)
 
     _, pairs, there = route(tile, tl.arange(0, T.block_m), pairs_ptr, starts_ptr, M, E, T)
     finish(y_ptr, _summed(acc, T) * poison, pairs, there, first, M, N, T)

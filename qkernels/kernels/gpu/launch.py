@@ -112,6 +112,11 @@ class Plan:
                 self.adder = self.adder.warmup(*arguments, grid=(1,), **self.early)
         self.adder[-(-y.numel() // program.SUMS), 1, 1](*arguments)
 
+    def dequantize(self, data: Tensor) -> Tensor:
+        dense = data.new_empty(self.problem.n, self.problem.k, dtype=self.problem.dtype)
+        self._launch(dense, dense, _aligned(data), 1, None)
+        return dense
+
     def __call__(self, x: Tensor, data: Tensor, ids: Tensor | None = None) -> Tensor:
         index = x.get_device()
         if index >= 0 and index != torch.cuda.current_device():  # where Triton launches
@@ -119,9 +124,8 @@ class Plan:
                 return self(x, data, ids)
         x, (*_, n, k, _) = _aligned(x), self.problem
         if self.config.kernel == "dequantize":
-            self._launch(x, dense := x.new_empty(n, k), _aligned(data), 1, None)
             with torch.autocast(x.device.type, enabled=False):
-                return torch.nn.functional.linear(x, dense)
+                return torch.nn.functional.linear(x, self.dequantize(data))
         width = k if self.config.kernel == "backward" else n
         y = x.new_empty(*(x.shape[:-1] if ids is None else ids.shape), width)
         m = y.numel() // width
@@ -178,8 +182,10 @@ def launcher(layout: Layout) -> Kernels:
         k = x.shape[-1]
         return _plain(layout, x.dtype, token_class(x.numel() // k), n, k, x.device)(x, data)
 
-    def gather(x: Tensor, data: Tensor, n: int, exact: bool, ids: Tensor) -> Tensor:
-        problem = routed(layout.format, x.dtype, n, x.shape[-1], ids.numel(), len(data))
+    def gather(
+        x: Tensor, data: Tensor, n: int, exact: bool, ids: Tensor, route: str = ""
+    ) -> Tensor:
+        problem = routed(layout.format, x.dtype, n, x.shape[-1], ids.numel(), len(data), route)
         return plan(layout, problem, x.device, len(data), False)(x, data, ids)
 
     def backward(grad: Tensor, data: Tensor, k: int, ids: Tensor | None) -> Tensor:

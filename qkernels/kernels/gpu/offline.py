@@ -52,7 +52,7 @@ def _main_loop(lines: list[tuple[str, str, str | None]]) -> Counter[str]:
     return Counter(filter(None, innermost[0]))
 
 
-def _dump(kernel: Any, what: str) -> str:
+def dump(kernel: Any, what: str) -> str:
     with NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
@@ -62,12 +62,12 @@ def _dump(kernel: Any, what: str) -> str:
 
 def _usage(kernel: Any) -> tuple[int, int]:
     """Registers, and bytes of stack."""
-    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", _dump(kernel, "-res-usage"))[0]
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", dump(kernel, "-res-usage"))[0]
     return int(registers), int(stack)
 
 
 def _nvidia(kernel: Any) -> tuple[int, int, str, Counter[str]]:
-    text = _dump(kernel, "-sass")
+    text = dump(kernel, "-sass")
     lines = [
         (hex(int(at, 16)), name, rest.split()[-1] if name.startswith("BRA") else None)
         for at, name, rest in _SASS.findall(text)

@@ -1,0 +1,120 @@
+"""One entry during its race: its copies of the weight, its check, and what befell it."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qkernels.bench.cases import Case, Entry, Status
+from qkernels.bench.check import Wrong
+from qkernels.bench.contender import Bound, Call, Series, Unsupported
+from qkernels.bench.stopwatch import Lane, short
+from qkernels.weight import QuantizedWeight
+
+
+class Input(NamedTuple):
+    x: Tensor
+    routings: Tensor | None
+    """[routing, T, topk]: the tokens' experts, and then the same pattern on the other experts."""
+
+    @classmethod
+    def of(cls, x: Tensor, ids: Tensor | None, experts: int) -> "Input":
+        """A call reads only some of a stack. So that it stays cold, the next calls read others."""
+        if ids is None:
+            return cls(x, None)
+        used, ranks = ids.unique(return_inverse=True)
+        every = torch.arange(experts, device=ids.device)
+        order = torch.cat([used, every[~torch.isin(every, used)]])
+        starts = torch.arange(0, experts, len(used), device=ids.device)
+        return cls(x, order[(ranks + starts[:, None, None]) % experts])
+
+
+@dataclass
+class Entrant:
+    entry: Entry
+    watch: Callable[[], AbstractContextManager[object]]
+    copies: list[Call] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    nbytes: int = 0
+    products: int = 0
+    """In one call, if it is a `Series`."""
+    detail: str | Callable[[Tensor], str] = ""
+    out: tuple[Status, str] | None = None
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Whatever goes wrong in here costs this entry its place, and nothing else."""
+        try:
+            with self.watch():
+                yield
+        except Unsupported as error:
+            self.out = "skipped", str(error)
+        except Wrong as error:
+            self.out = "wrong", str(error)
+        except Exception as error:
+            self.out = "failed", f"{type(error).__name__}: {error}"
+
+    def prepare(self, w: QuantizedWeight, rotation_bytes: int) -> None:
+        contender, start = self.entry.contender, time.perf_counter()
+        prepare = partial(
+            contender.prepare, **({"dtype": self.entry.dtype} if contender.typed else {})
+        )
+        call = prepare(w)
+        self.facts["prepare_seconds"] = short(time.perf_counter() - start)
+        self.detail = call.detail if isinstance(call, Bound | Series) else ""
+        self.nbytes = call.nbytes if isinstance(call, Bound | Series) else w.nbytes
+        # A tiny weight counts as a page, which is about what Python's objects around it take.
+        count = max(1, math.ceil(rotation_bytes / max(self.nbytes, 4096)))
+        if isinstance(call, Series):
+            if count > call.most:
+                raise Unsupported("one graph cannot hold enough copies of a weight of this size")
+            self.copies, self.products = [call.build(count)], count * call.repeats
+        elif isinstance(call, Bound):
+            self.facts |= {"scalar": call.scalar, "loads": call.loads}
+            only = call.placed and count == 1
+            self.copies = [call] if only else [call.clone() for _ in range(count)]
+        else:
+            self.copies = [prepare(w.clone()) for _ in range(count)]
+
+    def calls(self, given: Input) -> list[Call]:
+        """A rotation, each call of which takes only x. The first has the tokens' own experts."""
+        if given.routings is None:
+            return self.copies
+        routings = [given.routings] if self.products else given.routings.unbind()
+        return [partial(copy, experts=ids) for copy in self.copies for ids in routings]
+
+    def results(self, inputs: Sequence[Input], n: int) -> Tensor:
+        found = []
+        for given in inputs:
+            x, ids = given.x, given.routings
+            y = self.calls(given)[0](copy := x.clone())
+            expected = (len(x), n) if ids is None else (*ids.shape[1:], n)
+            if y.shape != expected or y.dtype != x.dtype:
+                raise Wrong(f"gave {y.dtype} {list(y.shape)} for {x.dtype} {list(expected)}")
+            if not torch.equal(copy, x):
+                raise Wrong("changed its input")
+            found.append(y.clone())
+        return torch.cat(found)
+
+    def lane(self, given: Input) -> Lane:
+        first = self.copies[0]
+        graph = not self.products and not getattr(first, "waits", False)
+        return Lane(self.calls(given), given.x, graph, getattr(first, "own_threads", True))
+
+    def turn(self, lane: Lane) -> None:
+        if not self.out:
+            with self.guarded():
+                lane.turn()
+
+    def case(self, m: int, threads: int) -> Case:
+        contender, fmt, dtype = self.entry.contender, self.entry.format, self.entry.dtype
+        names = (contender.name, contender.ours, contender.activations, fmt.key, fmt.bits)
+        status = self.out or ("timed", "")
+        case = Case(*names, str(dtype).removeprefix("torch."), m, threads, *status)
+        return replace(case, baseline=contender.baseline, **self.facts)
