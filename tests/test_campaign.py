@@ -41,7 +41,7 @@ def test_the_rehearsal(tmp_path):
         ]
         bundle.extractall(tmp_path)
     summary = json.loads((tmp_path / "campaign.json").read_text())
-    assert [step["status"] for step in summary["steps"].values()] == ["passed"] * 5
+    assert [step["status"] for step in summary["steps"].values()] == ["passed"] * 6
     assert summary["steps"]["conformance"]["passed"] > 0
     assert len(summary["tuning"]) == 1
     timed = results.load(tmp_path / "outputs", "gpu_race").query("status == 'timed'")

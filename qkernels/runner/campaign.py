@@ -28,9 +28,8 @@ _MEMBER = re.compile(rf"outputs/(\w[\w.+-]*)/(\w[\w.+-]*)/{re.escape(RESULTS)}")
 _MOST_BYTES = 2**28
 _GPU_TESTS = [f"tests/test_{name}.py" for name in ("matmul", "gather", "triton")]
 _WORKERS = 14
-_EXPERIMENTS = "gemv_ladder,moe_models,moe_map,issue_reduction,fusion,batch_sweep"
-_PEERS = "humming, marlin, torch-int4, bitsandbytes, ggml-cuda, dense-float16, dense-bfloat16"
-_WITHOUT_GEMLITE = f"contenders: [triton, {_PEERS}]"
+_EXPERIMENTS = "moe_models,moe_map,batch_sweep,gemv_ladder,issue_reduction,fusion"
+_WITHOUT_GEMLITE = "without: [gemlite]"
 """It tunes itself for each case, alone on the GPU, so it races only on the largest shape."""
 _SURVEY = (
     f"{_WITHOUT_GEMLITE}, formats: [q1_0, q2_k, q3_k, q4_0, q4_k, q5_k, q6_k, q8_0, iq4_xs, nf4, "
@@ -38,8 +37,8 @@ _SURVEY = (
 )
 _ONCE = "threads: [1], rounds: 1"
 _TINY = {
-    "gpu_race": f"{_ONCE}, m: [1], cache: hot, formats: [int4g128], dtypes: [bfloat16]",
-    "gemv_ladder": f"{_ONCE}, caches: [hot], contenders: [triton]",
+    "gpu_race": f"{_ONCE}, m: [1], cache: hot, formats: [int4g128]",
+    "moe_models": f"{_ONCE}, m: [1], cache: hot, formats: [q4_0], experts: 8, contenders: [triton]",
     "bit_scaling": f"{_ONCE}, m: [1], cache: hot, formats: [int4g128], contenders: [dot]",
     "format_survey": f"{_ONCE}, cache: hot, formats: [int4g128], contenders: [dot]",
 }
@@ -68,14 +67,15 @@ def _steps(folder: Path, seconds: float, rehearsal: bool) -> list[Step]:
 
     which = "triton and global_scale" if rehearsal else "triton"
     tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(workers * (not rehearsal)), "-k", which]
-    largest, tuned = ("--shapes", "8192x8192"), f"tune_seconds: {1 if rehearsal else seconds / 20}"
+    tuned = f"tune_seconds: {1 if rehearsal else seconds / 20}, dtypes: [bfloat16]"
+    largest = ("--shapes", "8192x8192")
     return [
         Step("conformance", 0.2, [*tests, *_GPU_TESTS]),
         Step("race", 0.45, studies("gpu_race", _WITHOUT_GEMLITE)),
-        Step("tuning", 0.6, studies("gpu_race", tuned, *largest), False),
-        Step("experiments", 0.85, studies(_EXPERIMENTS)),
-        Step("bit_scaling", 0.93, studies("bit_scaling", _WITHOUT_GEMLITE)),
-        Step("format_survey", 1, studies("format_survey", _SURVEY, *largest), False),
+        Step("experiments", 0.85, studies(_EXPERIMENTS, _WITHOUT_GEMLITE)),
+        Step("tuning", 1, studies("gpu_race", tuned, *largest), many=False),
+        Step("bit_scaling", 1, studies("bit_scaling", _WITHOUT_GEMLITE)),
+        Step("format_survey", 1, studies("format_survey", _SURVEY, *largest), many=False),
     ]
 
 

@@ -120,6 +120,7 @@ class Params(_Strict):
     exact_formats: Many[FormatName] = []
     also_exact: Many[FormatName] = []
     contenders: Some[ContenderName] | None = None
+    without: Many[ContenderName] = []
     dtypes: Some[Literal["float16", "bfloat16", "float32"]] = ["float16"]
     m: Some[Positive] = [1]
     half_m: Many[Positive] = []
@@ -192,7 +193,8 @@ class Params(_Strict):
         return uses_triton(torch.device(self.device))
 
     def chosen(self, field: Iterable[Entry]) -> list[Entry]:
-        return [e for e in field if not self.contenders or e.contender.name in self.contenders]
+        left = [e for e in field if e.contender.name not in self.without]
+        return [e for e in left if not self.contenders or e.contender.name in self.contenders]
 
     def reduced(self, workload: Workload) -> Workload:
         """On a CPU, a stack keeps `cpu_fraction` of its experts."""

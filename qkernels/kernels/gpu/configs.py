@@ -16,7 +16,7 @@ _DENSE_TOKENS = 2048
 _DENSE_WEIGHTS = 2**28
 """The most that are dequantized whole for a dense matmul: that takes two bytes for each."""
 _GROUPED_PAIRS = 2
-"""For each expert. With fewer, few weights are read twice, and sorting would not pay."""
+"""For each expert: the crossover that the study `moe_map` measures."""
 _MOST_SPLITS = 8
 
 
@@ -93,7 +93,7 @@ def routed(
 ) -> Problem:
     if route == "gathered" or (not route and pairs < _GROUPED_PAIRS * experts):
         return Problem(fmt, dtype, token_class(1), n, k, "gathered")
-    return Problem(fmt, dtype, token_class(-(-pairs // experts)), n, k, "grouped")
+    return Problem(fmt, dtype, token_class(max(8, -(-pairs // experts))), n, k, "grouped")
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -135,7 +135,8 @@ def _decode(p: Problem, rows: int, warps: int, stages: int, splits: int = 1) -> 
 
 def tiled(p: Problem, gpu: Gpu, tokens: int, rows: int, stages: int) -> Config:
     """K is split until each multiprocessor has as many programs as it can hold."""
-    fmt, short = p.format, tokens <= 64 and gpu.generation == 9
+    fmt = p.format
+    short = tokens <= 64 and gpu.generation == 9 and p.route == "plain" and fmt.group >= 32
     busy = not half_scales(p) and (fmt.bits.bit_count() > 1 or fmt.group < 32)  # so it would spill
     columns = (32 if p.dtype is torch.float32 or busy else 64) * (1 + short)
     room = gpu.multiprocessors * (4 if tokens * rows < 4096 else 2)
@@ -166,7 +167,7 @@ def _staged_bytes(p: Problem, c: Config) -> int:
 
 def _few_tokens(p: Problem, gpu: Gpu) -> tuple[list[Config], int]:
     """K is split where multiprocessors would stand idle, or a few would have twice the work."""
-    load = math.ceil(p.n / STRIP) / gpu.multiprocessors if p.route == "plain" else 3
+    load = math.ceil(p.n / STRIP) / gpu.multiprocessors
     splits = _splits(p, 2, 4096) if 1 < load < 4 / 3 else _splits(p, int(1 / load), 1024)
     together = min(math.ceil(load * splits), 3)
     short = _decode(p, STRIP, 1, 1).block_k < 128 and together < 3
@@ -176,10 +177,18 @@ def _few_tokens(p: Problem, gpu: Gpu) -> tuple[list[Config], int]:
 
 
 def _many_tokens(p: Problem, gpu: Gpu) -> tuple[list[Config], int]:
-    small = p.route == "plain" and p.n * p.k * p.m < 2**23 * gpu.multiprocessors
+    small = p.n * p.k * p.m < 2**23 * gpu.multiprocessors
     tokens = min(p.m, 64 if small or p.dtype is torch.float32 else 128)
     rows = 64 if small or p.m < 64 else 128
     return [tiled(p, gpu, tokens, rows, stages) for stages in (4, 3)], 2
+
+
+def _experts(p: Problem, gpu: Gpu) -> tuple[list[Config], int]:
+    """There are programs enough, so each is narrow. Tokens seldom fill an expert's last tile."""
+    if p.route == "gathered" or (p.m <= DECODE_TOKENS and gpu.generation != 9):
+        return [_decode(p, STRIP, 2, 3)], 1
+    tokens = max(16, min(p.m, 64 if p.m <= 128 or p.dtype is torch.float32 else 128))
+    return [tiled(p, gpu, tokens, 128, stages) for stages in (4, 3)], 2
 
 
 def default(p: Problem, gpu: Gpu) -> Config:
@@ -192,20 +201,19 @@ def default(p: Problem, gpu: Gpu) -> Config:
     if gpu.amd:  # whose matrix cores take at least 16 tokens
         p = p._replace(m=max(p.m, 16))
         return _decode(p, 32, 4, 2) if p.m == 16 else tiled(p, gpu, min(p.m, 128), 64, 2)
-    wishes, together = (_few_tokens if p.m <= DECODE_TOKENS else _many_tokens)(p, gpu)
+    rule = _few_tokens if p.m <= DECODE_TOKENS else _many_tokens
+    wishes, together = (rule if p.route == "plain" else _experts)(p, gpu)
     fitting = [c for c in wishes if _staged_bytes(p, c) * together <= gpu.shared_bytes]
     if fitting:
         return fitting[0]
-    roomy = (
-        _staged_bytes(p, wishes[-1]) <= gpu.shared_bytes * 2 // 3
-    )  # the rest is for passing through
+    # Before Hopper, the unpacked tile passes through shared memory too.
+    roomy = _staged_bytes(p, wishes[-1]) <= gpu.shared_bytes * 2 // 3
     return wishes[-1] if roomy else wishes[-1]._replace(stages=2)
 
 
 def backward(p: Problem) -> Config:
-    return Config(
-        "backward", min(max(p.m, 16), 64), 64, 32 if p.dtype is torch.float32 else 64, 4, 2
-    )
+    columns = 32 if p.dtype is torch.float32 else 64
+    return Config("backward", min(max(p.m, 16), 64), 64, columns, 4, 2)
 
 
 def candidates(p: Problem, gpu: Gpu) -> list[Config]:
@@ -213,7 +221,7 @@ def candidates(p: Problem, gpu: Gpu) -> list[Config]:
     found = [default(p, gpu)]
     if p.m <= 2 * DECODE_TOKENS:
         splits = dict.fromkeys(_splits(p, wanted, 512) for wanted in (1, 2, 4))
-        shapes = [(32, 4), (32, 8), *([(64, 4), (64, 8)] if p.m >= 8 else [(32, 2)])]
+        shapes = [(32, 4), (32, 8), *([(64, 4), (64, 8)] if p.m >= 8 else [(32, 2), (64, 2)])]
         for parts, (rows, warps), stages in product(splits, shapes, (4, 3)):
             found.append(_decode(p, rows, warps, stages, parts))
     if p.m > DECODE_TOKENS:

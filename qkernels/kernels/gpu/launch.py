@@ -10,7 +10,7 @@ import triton
 from torch import Tensor
 
 from qkernels.formats import Format
-from qkernels.kernels.gpu import configs, prefill, program, tuning
+from qkernels.kernels.gpu import configs, prefill, program, routing, tuning
 from qkernels.kernels.gpu.configs import Config, Gpu, Problem, routed, token_class
 from qkernels.kernels.gpu.decode import decode
 from qkernels.kernels.gpu.specialise import row_of, tiling_of
@@ -24,12 +24,11 @@ KERNELS = {
 }
 
 
+_SORTED = 2048
+"""Pairs that a program of the sort takes at once."""
+
+
 @cache  # and so never freed: a CUDA graph may point to it
-def _bounds(experts: int, device: torch.device) -> Tensor:
-    return torch.arange(experts + 1, device=device)
-
-
-@cache  # likewise
 def _table(fmt: Format, device: torch.device) -> Tensor:
     return torch.tensor(fmt.table, dtype=torch.float32, device=device)
 
@@ -59,7 +58,6 @@ class Plan:
         tiling = tiling_of(problem, config, experts, gpu)
         self.constants = (problem.n, problem.k, row_of(layout), tiling)
         self.table = _table(layout.format, device)
-        self.bounds = _bounds(experts, device)
         across = (
             (problem.k, config.block_k)
             if config.kernel == "backward"
@@ -67,12 +65,15 @@ class Plan:
         )
         self.columns = math.ceil(across[0] / across[1])
         self.compiled: Any = None
-        self.adder: Any = None
+        self.helpers: dict[Any, Any] = {}
 
     def arguments(
         self, x: Tensor, y: Tensor, data: Tensor, m: int, ids: Tensor | None
     ) -> tuple[int, tuple[Any, ...]]:
-        """The number of programs, and the kernel's arguments. `ids` is each pair's expert."""
+        """The number of programs, and the kernel's arguments. `ids` is each pair's expert.
+
+        If grouped, the arguments have room for the sorted pairs instead.
+        """
         config, pairs, starts, share = self.config, ids, None, 1
         if config.kernel == "dequantize":
             tiles = -(-self.problem.k // config.block_k)
@@ -81,8 +82,7 @@ class Plan:
         else:
             tiles, share = m, m * x.shape[-1] // x.numel()
             if self.problem.route == "grouped":
-                ordered, pairs = ids.sort(stable=True)
-                starts = torch.searchsorted(ordered, self.bounds, out_int32=True)
+                pairs, starts = (x.new_empty(n, dtype=torch.int32) for n in (m, self.experts + 1))
                 tiles = m // config.block_m + min(m, self.experts + 2)  # each may have a part tile
         rest = (self.table, pairs, starts, m, self.experts, share, *self.constants)
         return tiles * self.columns, (x, y, data, *rest)
@@ -98,19 +98,24 @@ class Plan:
 
     def _launch(self, x: Tensor, y: Tensor, data: Tensor, m: int, ids: Tensor | None) -> None:
         programs, arguments = self.arguments(x, y, data, m, ids)
+        if self.problem.route == "grouped":
+            sort = (ids, *arguments[4:6], m, self.experts, _SORTED)
+            self._help(routing.sort_pairs, self.experts + 2, *sort, warps=8)
         if self.compiled is None:
             # Nothing that Triton specialises on can change, so its look-up is needed only once.
             interpreted = triton.knobs.runtime.interpret
             self.compiled = self.kernel if interpreted else self.compile(arguments, _spills)
         self.compiled[programs, self.config.splits, 1](*arguments)
 
-    def _add_splits(self, parts: Tensor, y: Tensor, m: int) -> None:
-        arguments = (parts, y, m, self.problem.n, program.SUMS, self.constants[-1])
-        if self.adder is None:
-            self.adder = program.add_splits
+    def _help(self, kernel: Any, programs: int, *arguments: Any, warps: int = 4) -> None:
+        """Launches one of the small kernels that go before or after."""
+        arguments = (*arguments, self.constants[-1])
+        if not (ready := self.helpers.get(kernel.fn)):
+            ready = kernel
             if not triton.knobs.runtime.interpret:
-                self.adder = self.adder.warmup(*arguments, grid=(1,), **self.early)
-        self.adder[-(-y.numel() // program.SUMS), 1, 1](*arguments)
+                ready = kernel.warmup(*arguments, grid=(1,), num_warps=warps, **self.early)
+            self.helpers[kernel.fn] = ready
+        ready[programs, 1, 1](*arguments)
 
     def dequantize(self, data: Tensor) -> Tensor:
         dense = data.new_empty(self.problem.n, self.problem.k, dtype=self.problem.dtype)
@@ -135,7 +140,7 @@ class Plan:
         parts = y if splits == 1 else x.new_empty(splits * m * n, dtype=torch.float32)
         self._launch(x, parts, _aligned(data), m, ids)
         if splits > 1:
-            self._add_splits(parts, y, m)
+            self._help(program.add_splits, -(-m * n // program.SUMS), parts, y, m, n, program.SUMS)
         return y
 
 

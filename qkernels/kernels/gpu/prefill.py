@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from qkernels.kernels.gpu import unpack
-from qkernels.kernels.gpu.program import begin, finish
+from qkernels.kernels.gpu.program import begin, finish, wait
 from qkernels.kernels.gpu.routing import checked, route
 
 _NEIGHBOURS = tl.constexpr(8)
@@ -92,7 +92,7 @@ def backward(
     KIND: tl.constexpr = x_ptr.dtype.element_ty
     columns = tl.cdiv(K, T.block_k)
     tile, k = tl.program_id(0) // columns, tl.program_id(0) % columns * T.block_k
-    begin(K, T)
+    wait(T)
     expert, pairs, there = route(tile, tl.arange(0, T.block_m), pairs_ptr, starts_ptr, M, E, T)
     expert, poison = checked(expert, E, T.route)
     w, line = unpack.locate(w_ptr, table, expert, N, K, F)
@@ -127,7 +127,7 @@ def dequantize(
     """The stored columns of `w.dequantize()`, for a dense matmul. x gives only the type."""
     columns = tl.cdiv(K, T.block_k)
     first, k = tl.program_id(0) // columns * T.block_n, tl.program_id(0) % columns * T.block_k
-    begin(K, T)
+    wait(T)
     w, line = unpack.locate(w_ptr, table, 0, N, K, F)
     gain, _ = unpack.gains(line, F, tl.float32)
     a = unpack.values(w, gain, first, k, F, T, x_ptr.dtype.element_ty)

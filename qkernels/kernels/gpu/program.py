@@ -14,10 +14,16 @@ stores. Letting it start sooner would crowd its programs onto the multiprocessor
 
 
 @triton.jit
-def begin(K, T: tl.constexpr):
-    """The first column of this program and the one past its last. Call it before any load."""
+def wait(T: tl.constexpr):
+    """Before any load."""
     if T.generation >= EARLY:
         gdc_wait()
+
+
+@triton.jit
+def begin(K, T: tl.constexpr):
+    """The first column of this program and the one past its last. Call it before any load."""
+    wait(T)
     if T.splits == 1:
         return 0, K
     else:
@@ -42,8 +48,7 @@ SUMS = 512
 @triton.jit(do_not_specialize=["M"])
 def add_splits(parts_ptr, y_ptr, M, N, SUMS: tl.constexpr, T: tl.constexpr):
     at, size = tl.program_id(0).to(tl.int64) * SUMS + tl.arange(0, SUMS), tl.cast(M, tl.int64) * N
-    if T.generation >= EARLY:
-        gdc_wait()
+    wait(T)
     total = tl.zeros((SUMS,), tl.float32)
     for split in tl.static_range(T.splits):
         total += tl.load(parts_ptr + split * size + at, at < size)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from qkernels.kernels.gpu.configs import ROUTES
+from qkernels.kernels.gpu.program import wait
 
 PLAIN, GATHERED = (tl.constexpr(ROUTES.index(route)) for route in ("plain", "gathered"))
 
@@ -35,7 +36,7 @@ def route(tile, slots, pairs_ptr, starts_ptr, M, E, T: tl.constexpr):
         expert = tl.sum(tl.where(mine, experts, 0)).to(tl.int64)
         places = tl.sum(tl.where(mine, starts + within * T.block_m, 0)) + slots
         there = places < tl.sum(tl.where(mine, ends, 0))
-        pairs = tl.load(pairs_ptr + places, there, 0)
+        pairs = tl.load(pairs_ptr + places, there, 0).to(tl.int64)
     return expert, pairs, there
 
 
@@ -47,3 +48,27 @@ def checked(expert, E, ROUTE: tl.constexpr):
     else:
         known = (expert >= 0) & (expert < E)
         return tl.where(known, expert, 0), tl.where(known, 1.0, float("nan"))
+
+
+@triton.jit
+def _experts_at(ids_ptr, at, M, E):
+    """Those out of range become -1 or E, and past the last pair comes one that nobody has."""
+    ids = tl.minimum(tl.maximum(tl.load(ids_ptr + at, at < M), -1), E).to(tl.int32)
+    return tl.where(at < M, ids, E + 1)
+
+
+@triton.jit(do_not_specialize=["M", "E"], do_not_specialize_on_alignment=["ids_ptr"])
+def sort_pairs(ids_ptr, pairs_ptr, starts_ptr, M, E, BLOCK: tl.constexpr, T: tl.constexpr):
+    """What `route` reads. A program counts the pairs before one expert's, then lists its own."""
+    expert, offs = tl.program_id(0) - 1, tl.arange(0, BLOCK)
+    wait(T)
+    before = tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, M, BLOCK):
+        before += (_experts_at(ids_ptr, first + offs, M, E) < expert).to(tl.int32)
+    place = tl.sum(before)
+    tl.store(starts_ptr + expert, place, expert >= 0)
+    for first in range(0, M, BLOCK):
+        mine = _experts_at(ids_ptr, first + offs, M, E) == expert
+        counts = mine.to(tl.int32)
+        tl.store(pairs_ptr + place + tl.cumsum(counts, 0) - 1, first + offs, mine)
+        place += tl.sum(counts)
