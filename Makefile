@@ -11,7 +11,7 @@ BUNDLED := ipykernel loky nbconvert papermill platformdirs pydantic python-slugi
 
 # These count only on make's command line (some systems set NAME to the host's), and they reach
 # the shell as variables, so that no path or label is ever read as a command.
-OPTIONS := STUDY DEVICE SHAPES PROFILE NAME SET ARCHIVE MINUTES
+OPTIONS := STUDY DEVICE SHAPES PROFILE NAME SET ARCHIVE MINUTES STEPS
 given = $(filter command line,$(origin $1))
 $(foreach name,$(OPTIONS),$(eval unexport $(name))$(eval export QK_$(name) := $$(value $(name))))
 option = $(if $(call given,$1),--$2="$$QK_$1")
@@ -33,7 +33,8 @@ report: $(VENV)/.installed
 	@$(BIN)/qkernels report $(CHOICE)
 
 # With a bundle, this runs on the machine's own Python and torch, and needs no network.
-CAMPAIGN = -m qkernels.runner campaign $(call option,ARCHIVE,archive) $(call option,MINUTES,minutes)
+CAMPAIGN = -m qkernels.runner campaign $(call option,ARCHIVE,archive) $(call option,MINUTES,minutes) \
+	$(call option,STEPS,steps)
 ifneq ($(wildcard bundle/*.whl),)
 campaign: bundle/installed
 	@PYTHONPATH="$$PWD:$$PWD/bundle/installed" JUPYTER_PATH="$$PWD/bundle/installed/share/jupyter" \

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,20 +32,25 @@ class _Course:
     def __init__(self, field: Sequence[Entry], workload: Workload, settings: Settings) -> None:
         self.field, self.workload, self.seed = field, workload, settings.seed
         self.device = torch.device(settings.device)
-        self.weight, self.problem = cache(self._weight), cache(self._problem)
+        self._weights: dict[Format, QuantizedWeight] = {}
+        self._problems: dict[object, tuple[Tensor, Tensor | None, Reference]] = {}
 
     def _tokens(self, m: int) -> int:
         """Whole calls, with enough outputs between them to judge."""
         return m * math.ceil(MIN_OUTPUTS / (m * self.workload.n))
 
-    def _weight(self, fmt: Format) -> QuantizedWeight:
-        return self.workload.weight(fmt, self.seed, self.device)
+    def weight(self, fmt: Format) -> QuantizedWeight:
+        if fmt not in self._weights:
+            self._weights[fmt] = self.workload.weight(fmt, self.seed, self.device)
+        return self._weights[fmt]
 
-    def _problem(self, fmt: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Reference]:
-        alike = (e for e in self.field if (e.format, e.dtype) == (fmt, dtype))
-        x, ids = self.workload.inputs(max(self._tokens(m) for e in alike for m in e.m), self.seed)
-        x, ids = x.to(self.device, dtype), None if ids is None else ids.to(self.device)
-        return x, ids, Reference.of(x, self.weight(fmt), ids)
+    def problem(self, fmt: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor | None, Reference]:
+        if (fmt, dtype) not in self._problems:
+            sizes = (m for e in self.field if (e.format, e.dtype) == (fmt, dtype) for m in e.m)
+            x, ids = self.workload.inputs(max(map(self._tokens, sizes)), self.seed)
+            x, ids = x.to(self.device, dtype), None if ids is None else ids.to(self.device)
+            self._problems[fmt, dtype] = x, ids, Reference.of(x, self.weight(fmt), ids)
+        return self._problems[fmt, dtype]
 
     def inputs(self, entry: Entry, m: int) -> list[Input]:
         """All are checked, and the first is timed."""

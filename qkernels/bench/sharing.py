@@ -35,5 +35,6 @@ def using(device: torch.device, alone: bool) -> Iterator[None]:
         held.pop()
         try:
             torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()  # for the others, while this one waits
         finally:
             fcntl.flock(file, held[-1] if held else fcntl.LOCK_UN)

@@ -80,7 +80,9 @@ def _work(
     if settings.device != "cpu":
         torch.cuda.set_device(torch.device(settings.device).index or 0)
     torch.set_num_threads(describe("cpu").threads)
-    return race(field, workload, settings, watch, failed)
+    done = race(field, workload, settings, watch, failed)
+    torch.cuda.empty_cache()
+    return done
 
 
 def _supervised(

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -19,15 +19,17 @@ import psutil
 import torch
 
 from qkernels.atomic import write_atomically
-from qkernels.bench.machine import describe, versions
+from qkernels.bench.machine import describe, free_bytes, versions
 from qkernels.kernels.gpu import tuning
 from qkernels.results.store import RESULTS, ResultsError, check_hardware, merge, read
+from qkernels.runner.params import ParamsError
 
 SUMMARY = "campaign.json"
 _MEMBER = re.compile(rf"outputs/(\w[\w.+-]*)/(\w[\w.+-]*)/{re.escape(RESULTS)}")
 _MOST_BYTES = 2**28
 _GPU_TESTS = [f"tests/test_{name}.py" for name in ("matmul", "gather", "triton")]
 _WORKERS = 14
+_JOB_BYTES = 8 * 2**30
 _EXPERIMENTS = "moe_models,moe_map,batch_sweep,gemv_ladder,issue_reduction,fusion"
 _WITHOUT_GEMLITE = "without: [gemlite]"
 """It tunes itself for each case, alone on the GPU, so it races only on the largest shape."""
@@ -55,13 +57,14 @@ class Step(NamedTuple):
 
 def _steps(folder: Path, seconds: float, rehearsal: bool) -> list[Step]:
     workers = min(_WORKERS, describe("cpu").threads)
+    jobs = 1 if rehearsal else max(1, min(workers, free_bytes("cuda:0") // _JOB_BYTES))
 
     def studies(names: str, settings: str = "", *arguments: str) -> list[str]:
         if rehearsal:
             names, arguments = names.partition(",")[0], ("--shapes", "256x128")
             settings = ", ".join(filter(None, [settings * ("tune" in settings), _TINY[names]]))
         everything = f"outputs: {json.dumps(str(folder / 'outputs'))}, timeout: 120, {settings}"
-        device = ("--device", "cpu" if rehearsal else "cuda:0", "--parallel", str(workers))
+        device = ("--device", "cpu" if rehearsal else "cuda:0", "--parallel", str(jobs))
         command = ("-m", "qkernels.runner", "figures", "--no-report", "--study", names, *device)
         return [*command, "--set", everything, *arguments]
 
@@ -107,7 +110,7 @@ def _archive(folder: Path, summary: dict[str, Any], archive: Path) -> None:
 
 
 def run_campaign(
-    root: Path, archive: Path, seconds: float, rehearsal: bool, say: Callable[[str], None]
+    root: Path, archive: Path, seconds: float, rehearsal: bool, say: Callable[[str], None], only: Collection[str] = ()
 ) -> bool:
     """Whether no step failed. Work goes on in a folder beside the archive, and resumes from it."""
     start, folder = time.monotonic(), archive.absolute().with_name(f"{archive.name}.work")
@@ -119,8 +122,13 @@ def run_campaign(
         "machine": asdict(machine),
     }
     summary |= {"versions": versions(), "steps": {}}
+    steps = _steps(folder, seconds, rehearsal)
+    for name in set(only) - {step.name for step in steps}:
+        raise ParamsError(name, f"the steps are {', '.join(s.name for s in steps)}", "--steps")
+    if only:
+        steps = [step._replace(until=1) for step in steps if step.name in only]
     folder.mkdir(parents=True, exist_ok=True)
-    for step in _steps(folder, seconds, rehearsal):
+    for step in steps:
         began, log = time.monotonic(), folder / f"{step.name}.log"
         try:
             status = _run(step, log, root, start + step.until * seconds)
@@ -143,6 +151,14 @@ def _members(archive: Path) -> Iterator[tuple[str, bytes]]:
             yield from ((name, bundle.read(name)) for name in bundle.namelist())
     except (OSError, zipfile.BadZipFile) as error:
         raise ResultsError(f"{archive} cannot be read as a campaign's archive: {error}") from error
+
+
+def _update_summary(path: Path, summary: dict[str, Any]) -> None:
+    """What an earlier campaign said of other steps and other tuned cases stays."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        old = json.loads(path.read_bytes())
+        summary |= {key: old.get(key, {}) | summary.get(key, {}) for key in ("steps", "tuning")}
+    write_atomically(path, (json.dumps(summary, indent=1) + "\n").encode())
 
 
 def merge_campaign(archive: Path, outputs: Path) -> list[Path]:
@@ -172,7 +188,5 @@ def merge_campaign(archive: Path, outputs: Path) -> list[Path]:
             check_hardware(place, record.measurement.machine)
     for place, records in found.items():
         merge(place, records)
-    write_atomically(
-        outputs / name / SUMMARY, members[SUMMARY]
-    )  # the logs name folders, and stay out
+    _update_summary(outputs / name / SUMMARY, summary)  # the logs name folders, and stay out
     return list(found)

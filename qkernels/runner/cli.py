@@ -168,6 +168,7 @@ def campaign(
     rehearse: Annotated[
         bool, typer.Option("--rehearse", help="On tiny shapes, interpreted.")
     ] = False,
+    steps: Annotated[str, typer.Option(help="Only these, with commas.")] = "",
 ) -> None:
     """On a GPU: check the kernels, race the peers, tune, and run the studies."""
     with _refusing():
@@ -176,7 +177,8 @@ def campaign(
         if not rehearse and (INTERPRETING or not torch.cuda.is_available()):
             cause = unseen_gpu() or "the campaign needs a GPU, and TRITON_INTERPRET unset"
             raise ParamsError("device", cause, COMMAND_LINE)
-    passed = run_campaign(project_root(), archive, 60 * minutes, rehearse, typer.echo)
+        only = steps.replace(",", " ").split()
+        passed = run_campaign(project_root(), archive, 60 * minutes, rehearse, typer.echo, only)
     typer.echo(f"wrote {archive}")
     raise typer.Exit(not passed)
 
