@@ -4,7 +4,6 @@ device: auto
 # Layers of any model that qk.load takes. A bare NxK is normal random values.
 shapes:
   - HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight # 256 divides only this K
-  - HuggingFaceTB/SmolLM2-135M-Instruct::model.embed_tokens.weight # also the model's head
   - 4096x4096
 
 formats: [] # all of them
@@ -21,10 +20,14 @@ figure:
 
 profiles:
   quick:
-    shapes: [HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight, 2048x2048]
+    shapes: [HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight]
     formats: [q2_k, q4_0, q4_k, q8_0, mxfp4, affine4g64]
     also_exact: []
   paper:
+    shapes:
+      - HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight
+      - HuggingFaceTB/SmolLM2-135M-Instruct::model.embed_tokens.weight # also the model's head
+      - 4096x4096
     m: [1, 256]
     threads: [1, all]
     rounds: 20

@@ -1,5 +1,6 @@
 """`matmul` and `gather_matmul`: validate, choose a kernel, call it."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from qkernels.formats import get_format
 from qkernels.kernels.choice import launcher, layout_for
+from qkernels.kernels.layout import Layout
 from qkernels.weight import QuantizedWeight
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -117,18 +119,22 @@ def _run(x: Tensor, w: QuantizedWeight, exact: bool, experts: Tensor | None = No
     return launcher(w.layout).gather(x, w.data, n, exact, experts)
 
 
+@lru_cache(maxsize=1024)
+def _layout(format: str, kernel: str, device_type: str, n: int, k: int) -> tuple[Layout, int]:
+    layout = layout_for(get_format(format), kernel, device_type)
+    layout.format.check_k(k)
+    return layout, layout.nbytes(n, k)
+
+
 def _weight(
     data: Tensor, format: str, kernel: str, n: int, k: int, stacked: bool
 ) -> QuantizedWeight:
     """A traced graph reaches the ops without `matmul`."""
-    layout = layout_for(get_format(format), kernel, data.device.type)
-    layout.format.check_k(k)
-    if data.dtype != torch.uint8 or data.shape != (
-        len(data) if stacked else 1,
-        layout.nbytes(n, k),
-    ):
+    layout, nbytes = _layout(format, kernel, data.device.type, n, k)
+    experts = data.shape[0] if stacked else 1
+    if data.dtype != torch.uint8 or data.shape != (experts, nbytes):
         raise ValueError(f"these bytes are not a {n}x{k} {format} weight in the {kernel} layout")
-    return QuantizedWeight(data.contiguous(), layout, (len(data), n, k) if stacked else (n, k))
+    return QuantizedWeight(data.contiguous(), layout, (experts, n, k) if stacked else (n, k))
 
 
 @torch.library.custom_op("qkernels::matmul", mutates_args=())

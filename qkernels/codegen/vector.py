@@ -184,6 +184,10 @@ class Value:
     def address(self) -> Value:
         return Value(emit().ptrtoint(self.ir, I64))
 
+    def prefetch(self) -> None:
+        """For reading, into every cache. Any address will do: it cannot fault."""
+        call("llvm.prefetch.p0", VOID, self, *(constant(I32, n) for n in (0, 3, 1)))
+
     def load(self, kind: Type) -> Value:
         return Value(emit().load(self.ir, typ=kind, align=1))
 

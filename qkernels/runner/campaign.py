@@ -110,7 +110,12 @@ def _archive(folder: Path, summary: dict[str, Any], archive: Path) -> None:
 
 
 def run_campaign(
-    root: Path, archive: Path, seconds: float, rehearsal: bool, say: Callable[[str], None], only: Collection[str] = ()
+    root: Path,
+    archive: Path,
+    seconds: float,
+    rehearsal: bool,
+    say: Callable[[str], None],
+    only: Collection[str] = (),
 ) -> bool:
     """Whether no step failed. Work goes on in a folder beside the archive, and resumes from it."""
     start, folder = time.monotonic(), archive.absolute().with_name(f"{archive.name}.work")

@@ -13,7 +13,7 @@ import typer
 from tqdm import tqdm
 
 from qkernels.bench.exhibits.forms import INTERPRETING
-from qkernels.bench.machine import unseen_gpu
+from qkernels.bench.machine import describe, unseen_gpu
 from qkernels.results.store import RESULTS, ResultsError, merge
 from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.execute import NotebookFailed, execute
@@ -82,9 +82,11 @@ def _lost_cases(job: Job) -> Iterator[str]:
 
 
 def _finish(places: dict[Path, Study], failures: list[str]) -> None:
-    for place, study in places.items():
+    with ThreadPoolExecutor(describe("cpu").threads) as pool:
+        reports = {place: pool.submit(render, study, place) for place, study in places.items()}
+    for place, report in reports.items():
         try:
-            typer.echo(f"wrote {os.path.relpath(render(study, place))}")
+            typer.echo(f"wrote {os.path.relpath(report.result())}")
         except NotebookFailed as error:
             failures.append(f"the report in {os.path.relpath(place)}: {error}")
     for outputs in {place.parents[1] for place in places}:

@@ -14,8 +14,6 @@ from qkernels.formats.streams import pack_stream
 from qkernels.weight import QuantizedWeight
 
 _MOST_NODES = 2048
-_MOST_BYTES = 2**31 - 2**20
-"""Of a model, which is one protobuf message."""
 
 
 def _arrays(held: Integers, bits: int) -> list[np.ndarray]:
@@ -32,7 +30,8 @@ def _arrays(held: Integers, bits: int) -> list[np.ndarray]:
 
 
 def _model(arrays: list[np.ndarray], copies: int, **attributes: Any) -> bytes:
-    from onnx import TensorProto, helper, numpy_helper
+    """Without the weights' data, which would take seconds to pass through protobuf."""
+    from onnx import TensorProto, helper
 
     def value(name: str, size: int) -> Any:
         return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["M", size])
@@ -45,7 +44,12 @@ def _model(arrays: list[np.ndarray], copies: int, **attributes: Any) -> bytes:
     )
     for copy in range(copies):
         names = [f"w{copy}.{i}" for i in range(len(arrays))]
-        model.graph.initializer.extend(map(numpy_helper.from_array, arrays, names))
+        for name, array in zip(names, arrays, strict=True):
+            kind, place = helper.np_dtype_to_tensor_dtype(array.dtype), TensorProto.EXTERNAL
+            tensor = model.graph.initializer.add(
+                name=name, data_type=kind, dims=array.shape, data_location=place
+            )
+            tensor.external_data.add(key="location", value=name)
         node = helper.make_node("MatMulNBits", ["x", *names], [f"y{copy}"], **attributes)
         node.domain = "com.microsoft"
         model.graph.node.append(node)
@@ -73,7 +77,15 @@ class _Products:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.add_session_config_entry("mlas.use_lut_gemm", str(int(self.lookup)))
         model = _model(self.arrays, self.copies, **self.attributes)
-        return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        held = {
+            f"w{copy}.{i}": onnxruntime.OrtValue.ortvalue_from_numpy(array.copy())
+            for copy in range(self.copies)
+            for i, array in enumerate(self.arrays)
+        }
+        options.add_external_initializers(list(held), list(held.values()))
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session.held = held  # it may read them where they lie
+        return session
 
     def __call__(self, x: Tensor) -> Tensor:
         if (threads := torch.get_num_threads()) not in self._sessions:
@@ -94,7 +106,7 @@ def _prepare(w: QuantizedWeight, accuracy_level: int, lookup: bool) -> Series:
     attributes = {"K": k, "N": n, "bits": fmt.bits, "block_size": held.group}
     products = partial(_Products, arrays, attributes | {"accuracy_level": accuracy_level}, lookup)
     detail = f"{version}, accuracy_level={accuracy_level}"
-    return Series(products, nbytes, min(_MOST_NODES, _MOST_BYTES // nbytes), detail)
+    return Series(products, nbytes, _MOST_NODES, detail)
 
 
 def _contender(name: str, activations: str, lookup: bool = False) -> Contender:

@@ -23,6 +23,10 @@ from qkernels.formats import Encoding, Factor
 from qkernels.formats.row import UNIT
 from qkernels.kernels.cpu.floats import from_e4m3
 from qkernels.kernels.cpu.scheme import CHUNK, Scheme
+from qkernels.kernels.layout import LINE
+
+_AHEAD = 512
+"""Bytes. The hardware's own prefetcher stops at each page, and a small weight has small pages."""
 
 
 @dataclass
@@ -59,7 +63,11 @@ class Packed:
         return self.factors + block // self.scheme.format.block * self.scheme.layout.factor_bytes
 
     def codes(self, block: Value, k: Value, ahead: int, rows: int) -> Sequence[Value]:
-        return self.scheme.decode(self._unit(block, k, ahead), ahead % UNIT, rows)
+        unit = self._unit(block, k, ahead)
+        for stream in unit[rows :: self.scheme.parts] if ahead % UNIT == 0 else ():
+            for line in range(0, self.scheme.layout.share, LINE):
+                (stream + (_AHEAD + line)).prefetch()
+        return self.scheme.decode(unit, ahead % UNIT, rows)
 
     def factor(self, factor: Factor, block: Value, k: Value, ahead: int, rows: int) -> Value:
         layout, isa, encoding = self.scheme.layout, self.scheme.isa, factor.encoding
