@@ -187,17 +187,18 @@ def test_a_series_time_is_shared_among_its_copies(monkeypatch):
 
     def prepare(w):
         def call(x):
-            clock[0] += built[0]
+            clock[0] += built[-1]
             return dense(x, w)
 
-        return Series(lambda count: built.append(count) or call, 2**26, most=2**10)
+        return Series(lambda count: built.append(count) or call, 2**26, 2**10, single_from=5)
 
     monkeypatch.setattr(
         time, "perf_counter", lambda: clock.__setitem__(0, clock[0] + 1e-9) or clock[0]
     )
-    first, _ = run([bench.Contender("graph", prepare)], cache="cold")
+    first, batch = run([bench.Contender("graph", prepare)], cache="cold")
     assert built[0] >= 4
-    assert first.samples == pytest.approx([1] * 3)
+    assert built[1:] == [1]
+    assert first.samples + batch.samples == pytest.approx([1] * 5)
 
 
 def test_conversions_are_measured_on_the_weights_own_values(ggml):

@@ -156,3 +156,10 @@ def test_the_bandwidth_probe_reads_every_byte(streams):
     totals = torch.zeros(3, dtype=torch.int32)
     probes.reader(host_isa(), streams)(data.data_ptr(), totals.data_ptr(), 3, 1, LAUNCHER)
     assert totals.tolist() == data.sum(1).tolist()
+
+
+def test_bfloat16_results_round_as_torch_does():
+    w, x = qk.random_weight((1001, 256), "q4_0"), torch.randn(40, 256).bfloat16()
+    x[1, 0], x[2] = torch.nan, x[2] * 1e38
+    ours, wide = (qk.matmul(t, w, activations="int8") for t in (x, x.float()))
+    torch.testing.assert_close(ours, wide.bfloat16(), rtol=0, atol=0, equal_nan=True)

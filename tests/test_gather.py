@@ -162,3 +162,27 @@ def test_under_torch_compile_and_vmap():
 def test_refused_with_the_cause(x, shape, experts, message):
     with pytest.raises((ValueError, TypeError), match=message):
         qk.gather_matmul(x, qk.random_weight(shape, "q4_0"), experts)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 600])
+def test_the_same_bits_on_any_number_of_threads(tokens):
+    """Threads share one expert's rows, or take whole experts. 600 tokens make several runs."""
+    w, x = qk.random_weight((4, 300, 1024), "q4_0"), torch.randn(tokens, 1024)
+    experts, found = torch.randint(4, (tokens, 3)), []
+    for threads in (1, 2, 5):
+        torch.set_num_threads(threads)
+        found.append(gather(x, w, experts))
+    assert all(torch.equal(y, found[0]) for y in found)
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8", "affine"])
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_as_mlxs_gather_qmm(kernel, mx, mode, tokens):
+    x, experts = torch.randn(tokens, 128), torch.randint(4, (tokens, 2))
+    arrays = mx.quantize(mx.array(torch.randn(4, 40, 128).numpy()), mode=mode)
+    indices = mx.array(experts.int().numpy())
+    theirs = mx.gather_qmm(
+        mx.array(x[:, None, None].numpy()), *arrays, rhs_indices=indices, mode=mode
+    )
+    ours = gather(x, packed(qk.from_mlx(*arrays, mode=mode), kernel), experts)
+    assert nmse(ours, torch.tensor(np.array(theirs)).squeeze(2).double()) < 1e-8

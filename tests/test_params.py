@@ -15,7 +15,7 @@ from qkernels import results
 from qkernels.bench.machine import describe
 from qkernels.runner.cli import app
 from qkernels.runner.jobs import plan
-from qkernels.runner.study import Study, all_studies
+from qkernels.runner.study import Study, several_studies, study_names
 
 FILE = "params/bit_scaling.yaml"
 
@@ -41,6 +41,10 @@ def refusal(*arguments):
         ("contenders: [gmml]", "contenders: unknown contender 'gmml'.*ggml"),
         ("shapes: [64x256, 64x576]", "shapes: K=576 .* multiple of 128, the block of q1_0"),
         ("shapes: [4096000x4096000]", "shapes: .* GiB of memory"),
+        (
+            "shapes: [8x64x256 top 2]",
+            "shapes: .* a stack of experts, and this study takes matrices",
+        ),
         ("shapes: [4096, 4096]", "shapes: write each shape as NxK"),
         ("shapes: [0x32]", "shapes: write each shape as NxK"),
         ("shapes: ['0x256']", "shapes: 0x256 is empty"),
@@ -160,12 +164,14 @@ def test_make_passes_text_as_text(tmp_path):
 
 
 def test_a_setting_reaches_the_studies_that_know_it(project):
-    scaling, survey, _ = all_studies(project, "quick", {"paper_formats": ["int2g64"], "seed": 3})
+    names, settings = ["bit_scaling", "format_survey"], {"paper_formats": ["int2g64"], "seed": 3}
+    scaling, survey = several_studies(project, names, "quick", settings)
     assert (scaling.values["paper_formats"], survey.values["seed"]) == (["int2g64"], 3)
     assert "paper_formats" not in survey.values
     with Path(FILE).open("a") as file:
         file.write("  mine: {rounds: 7}\n")
-    assert [study.name for study in all_studies(project, "mine", {})] == ["bit_scaling"]
+    chosen = several_studies(project, study_names(project), "mine", {})
+    assert [study.name for study in chosen] == ["bit_scaling"]
 
 
 def test_a_model_out_of_reach_is_skipped_unless_it_is_all_there_is(project, monkeypatch):

@@ -1,5 +1,6 @@
 """The one kind of thing that is checked and raced."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -102,6 +103,8 @@ class Series:
     detail: str = ""
     repeats: int = 1
     """How often a call goes through all of them."""
+    single_from: float = math.inf
+    """From so many tokens a product is long enough to be a turn, and one copy is used."""
 
     def __call__(self, x: Tensor, **experts: Tensor) -> Tensor:
         return self.build(1)(x, **experts)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -42,8 +42,9 @@ class Entrant:
     copies: list[Call] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     nbytes: int = 0
-    products: int = 0
-    """In one call, if it is a `Series`."""
+    series: Series | None = None
+    count: int = 1
+    """The copies that make a rotation."""
     detail: str | Callable[[Tensor], str] = ""
     out: tuple[Status, str] | None = None
 
@@ -74,7 +75,7 @@ class Entrant:
         if isinstance(call, Series):
             if count > call.most:
                 raise Unsupported("one graph cannot hold enough copies of a weight of this size")
-            self.copies, self.products = [call.build(count)], count * call.repeats
+            self.series, self.count = replace(call, build=cache(call.build)), count
         elif isinstance(call, Bound):
             self.facts |= {"scalar": call.scalar, "loads": call.loads}
             only = call.placed and count == 1
@@ -84,10 +85,19 @@ class Entrant:
 
     def calls(self, given: Input) -> list[Call]:
         """A rotation, each call of which takes only x. The first has the tokens' own experts."""
+        copies = [self.series.build(self._in_series(given))] if self.series else self.copies
         if given.routings is None:
-            return self.copies
-        routings = [given.routings] if self.products else given.routings.unbind()
-        return [partial(copy, experts=ids) for copy in self.copies for ids in routings]
+            return copies
+        routings = [given.routings] if self.series else given.routings.unbind()
+        return [partial(copy, experts=ids) for copy in copies for ids in routings]
+
+    def _in_series(self, given: Input) -> int:
+        return 1 if self.series and len(given.x) >= self.series.single_from else self.count
+
+    def products(self, given: Input) -> int:
+        """In one of `calls`."""
+        routings = 1 if given.routings is None else len(given.routings)
+        return self._in_series(given) * self.series.repeats * routings if self.series else 1
 
     def results(self, inputs: Sequence[Input], n: int) -> Tensor:
         found = []
@@ -103,8 +113,8 @@ class Entrant:
         return torch.cat(found)
 
     def lane(self, given: Input) -> Lane:
-        first = self.copies[0]
-        graph = not self.products and not getattr(first, "waits", False)
+        first = self.series or self.copies[0]
+        graph = not self.series and not getattr(first, "waits", False)
         return Lane(self.calls(given), given.x, graph, getattr(first, "own_threads", True))
 
     def turn(self, lane: Lane) -> None:

@@ -117,8 +117,7 @@ def _heat(
     for i, entrant in enumerate(heat):
         if not entrant.out:
             (lane, given), detail = lanes[i], entrant.detail
-            routings = 1 if given.routings is None else len(given.routings)
-            products = entrant.products * routings or 1
+            products = entrant.products(given)
             facts[i] |= {
                 "bytes": course.bytes(entrant, given),
                 "detail": detail(given.x) if callable(detail) else detail,

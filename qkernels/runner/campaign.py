@@ -27,7 +27,7 @@ from qkernels.runner.params import ParamsError
 SUMMARY = "campaign.json"
 _MEMBER = re.compile(rf"outputs/(\w[\w.+-]*)/(\w[\w.+-]*)/{re.escape(RESULTS)}")
 _MOST_BYTES = 2**28
-_GPU_TESTS = [f"tests/test_{name}.py" for name in ("matmul", "gather", "triton")]
+_GPU_TESTS = [f"tests/test_{name}.py" for name in ("matmul", "gather", "triton", "exhibits")]
 _WORKERS = 14
 _JOB_BYTES = 8 * 2**30
 _EXPERIMENTS = "moe_models,moe_map,batch_sweep,gemv_ladder,issue_reduction,fusion"

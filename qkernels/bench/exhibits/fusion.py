@@ -42,8 +42,8 @@ def _in_turns(count: int) -> list[int]:
 
 
 @cache
-def _dequantizer(n: int, k: int, device: torch.device) -> Callable[..., Tensor]:
-    if forms.uses_triton(device):
+def _dequantizer(n: int, k: int, device: torch.device, triton: bool) -> Callable[..., Tensor]:
+    if triton:
         from qkernels.kernels.gpu.launch import Plan
 
         problem = configs.Problem(FORMAT, torch.bfloat16, 1, n, k)
@@ -59,7 +59,8 @@ def _dequantizer(n: int, k: int, device: torch.device) -> Callable[..., Tensor]:
 
 
 def _dequantized(held: list[Tensor], n: int, k: int) -> Tensor:
-    return _dequantizer(n, k, held[0].device)(*held)
+    """`held` is the Triton layout's bytes, or MLX's three arrays."""
+    return _dequantizer(n, k, held[0].device, len(held) == 1)(*held)
 
 
 _op = torch.library.custom_op("qkernels::exhibit_dequantize", _dequantized, mutates_args=())

@@ -14,6 +14,8 @@ from qkernels.formats.streams import pack_stream
 from qkernels.weight import QuantizedWeight
 
 _MOST_NODES = 2048
+_LONG_PRODUCT = 2**29
+"""Multiply-adds."""
 
 
 def _arrays(held: Integers, bits: int) -> list[np.ndarray]:
@@ -106,7 +108,7 @@ def _prepare(w: QuantizedWeight, accuracy_level: int, lookup: bool) -> Series:
     attributes = {"K": k, "N": n, "bits": fmt.bits, "block_size": held.group}
     products = partial(_Products, arrays, attributes | {"accuracy_level": accuracy_level}, lookup)
     detail = f"{version}, accuracy_level={accuracy_level}"
-    return Series(products, nbytes, _MOST_NODES, detail)
+    return Series(products, nbytes, _MOST_NODES, detail, single_from=_LONG_PRODUCT / (n * k))
 
 
 def _contender(name: str, activations: str, lookup: bool = False) -> Contender:

@@ -1,0 +1,84 @@
+"""The published experiments and the batch sweep, from params to report, on tiny shapes."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from samples import case, measurement
+
+from qkernels import plots, results
+from qkernels.runner.report import write_index
+
+ONCE = "name: box, device: cpu, threads: [1], rounds: 1"
+EXPERTS = "cache: hot, batch_rounds: 1, experts: 4, topk: 2, cpu_fraction: 0.5, formats: [nvfp4]"
+STUDIES = {  # settings, and the contenders that must be timed
+    "fusion": ("caches: [hot], without: [unfused-compiled, fused-compiled]", "fused unfused"),
+    "gemv_ladder": ("caches: [hot]", "naive-float32 optimised-float32 naive-int4 OURS"),
+    "issue_reduction": ("cache: hot", "q5k-narrow q5k-wide q5k-narrow-2rows q5k-wide-2rows OURS"),
+    "moe_map": (f"{EXPERTS}, m: [1, 3], routings: [skewed]", "gathered tiled grouped chosen"),
+    "moe_models": (f"{EXPERTS}, m: [1, 8]", "dense-loop dense-grouped OURS"),
+    "batch_sweep": ("cache: hot, batch_rounds: 1, m: [1, 20]", "OURS"),
+}
+
+
+@pytest.mark.parametrize("study", STUDIES)
+@pytest.mark.parametrize("ours", ["dot", "triton"], ids=["vector", "interpreted"])
+def test_a_study_runs_by_name_and_joins_the_index(project, tmp_path, study, ours):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(ours == "triton"))}
+    if ours == "triton":
+        pytest.importorskip("triton")
+        mend = "import interpreter\ninterpreter.mend_interpreter()"
+        (tmp_path / "sitecustomize.py").write_text(mend)
+        environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
+    settings, expected = STUDIES[study]
+    command = [Path(sys.executable).with_name("qkernels"), "figures", "--study", study]
+    command += ["--shapes", "64x256", "--set", f"{ONCE}, {settings}"]
+    run = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert run.returncode == 0, run.stderr
+
+    timed = results.load(Path("outputs"), study).query("status == 'timed'")
+    assert set(expected.replace("OURS", ours).split()) <= set(timed.contender)
+    interpreted = timed.query("ours").detail.str.endswith("interpreted")
+    assert (interpreted == (ours == "triton")).all()
+    report = Path(f"outputs/box/{study}/report.html").read_text()
+    assert 'src="data:image/png' in report
+    assert not re.search(rf"<script|Warning|{re.escape(str(project.parent))}", report)
+    assert list(Path(f"outputs/box/{study}").glob("*.pdf"))
+    finding = Path(f"outputs/box/{study}/finding.txt").read_text().strip()
+    assert f'href="box/{study}/report.html"' in (index := Path("outputs/index.html").read_text())
+    assert finding.split("'")[0] in index
+
+
+def test_the_index_keeps_names_and_findings_as_text(tmp_path):
+    (place := tmp_path / 'a "b" <c>#' / "study").mkdir(parents=True)
+    (place / "report.html").touch()
+    plots.headline(["<script>"], place)
+    index = write_index(tmp_path).read_text()
+    assert 'href="a%20%22b%22%20%3Cc%3E%23/study/report.html"' in index
+    assert "&lt;script&gt;" in index
+    assert "<c>" not in index
+
+
+def test_speedups_are_over_the_fastest_rival_of_the_same_race(tmp_path):
+    field = [case("dot", 1), case("slow", 8), case("quick", 4), case("twin", 2, baseline="slow")]
+    apart = measurement(case("dot", 1, m=2), shape="other"), measurement(case("quick", 9, m=2))
+    results.save([measurement(*field), *apart], tmp_path / "box" / "study")
+    table = results.load(tmp_path, "study")
+    ours = results.against(table, ["slow", "quick"]).query("contender == 'dot'")
+    assert ours[["m", "rival", "speedup", "verdict"]].to_numpy().tolist() == [
+        [1, "quick", 4, "faster"]
+    ]
+    assert results.against(table)[["contender", "speedup"]].to_numpy().tolist() == [["twin", 4]]
+
+
+@pytest.mark.parametrize(
+    ("speedups", "expected"),
+    [([4, 2, 0.5], 8), ([4, 1, 0.5], 4), ([4, 3, 2], None), ([0.9, 2, 0.5], 0), ([2, 0.5, 2], 2)],
+)
+def test_the_crossover_is_the_first_fall_below_dense(speedups, expected):
+    points = pd.DataFrame({"m": [1, 4, 16], "speedup": speedups})
+    assert plots.crossover(points[::-1]) == pytest.approx(expected)
