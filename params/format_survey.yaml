@@ -4,7 +4,6 @@ device: auto
 # Layers of any model that qk.load takes. A bare NxK is normal random values.
 shapes:
   - HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight # 256 divides only this K
-  - 4096x4096
 
 formats: [] # all of them
 # Those of `formats` that also race with activations that are not rounded.

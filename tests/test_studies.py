@@ -82,3 +82,12 @@ def test_speedups_are_over_the_fastest_rival_of_the_same_race(tmp_path):
 def test_the_crossover_is_the_first_fall_below_dense(speedups, expected):
     points = pd.DataFrame({"m": [1, 4, 16], "speedup": speedups})
     assert plots.crossover(points[::-1]) == pytest.approx(expected)
+
+
+def test_a_headline_takes_no_credit_where_a_peer_was_dropped(tmp_path):
+    dropped = case("best", 1, m=2, status="wrong", rounds=0)
+    field = [case("dot", 1), case("best", 2), case("dot", 1, m=2), case("slow", 9, m=2), dropped]
+    results.save(measurement(*field), tmp_path / "box" / "study")
+    first, last = plots.over_peers(results.load(tmp_path, "study"), ["dot"])
+    assert first.startswith("At M=1, qkernels is 2.00x")
+    assert "leaves out 1 " in last

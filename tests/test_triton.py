@@ -159,3 +159,10 @@ def test_a_busy_gpu_gives_the_same_result(weight, name, m, dtype):
 def test_outputs_past_2_to_the_31(weight):
     w, x = weight((2**16, 32), "q4_0"), torch.randn(2**15 + 40, 32).half().cuda()
     assert_within_bound(qk.matmul(x, w)[-40:].cpu(), x[-40:].cpu(), w)
+
+
+def test_the_bandwidth_probe_reads_every_word(weight):
+    from qkernels.kernels.gpu.probes import read
+
+    words = torch.randint(100, (3 * 4096,), dtype=torch.int32).to(weight((32, 128)).device)
+    assert read(words).tolist() == words.view(3, -1).sum(1).tolist()

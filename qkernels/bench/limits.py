@@ -33,15 +33,26 @@ class Limits:
         return Limits(self.threads, *map(max, pairs))
 
 
+_GPU_READS = 4
+"""In one probe, so that launching and waiting hardly count."""
+
 _Probes = dict[str, tuple[int, list[Callable[[], object]]]]
 """For each limit, an amount of work and some ways to do it."""
 
 
 def _gpu_probes(data: Tensor) -> _Probes:
+    from qkernels.kernels.gpu.probes import read
+
     source, target = data.chunk(2)
+    words = data.view(torch.int32)
+    readers = [data.view(torch.int64).sum, partial(target.copy_, source), partial(read, words)]
+
+    def repeated(way: Callable[[], object]) -> Callable[[], object]:
+        return lambda: [way() for _ in range(_GPU_READS)]
+
     square = torch.randn(8192, 8192, dtype=torch.float16, device=data.device)
     return {
-        "read": (data.nbytes, [data.view(torch.int64).sum, partial(target.copy_, source)]),
+        "read": (_GPU_READS * data.nbytes, list(map(repeated, readers))),
         **dict.fromkeys(("int8", "real"), (8192**3, [partial(torch.mm, square, square)])),
     }
 

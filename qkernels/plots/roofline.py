@@ -20,8 +20,8 @@ def roofline(table: pd.DataFrame, **choices: Any) -> Figure:
         cases = cases.assign(work=work / 1e6, intensity=work / cases.bytes)
         for (series, cache), points in cases.sort_values("m").groupby(["series", "cache"]):
             _, colour, marker = look(str(series))
-            face = colour if cache == "cold" else "white"
-            x, size = points.intensity, 0.6 * style.font_size
+            face, size = (colour, 0.6) if cache == "cold" else ("none", 1)
+            x, size = points.intensity, size * style.font_size
             ax.plot(x, points.work / points.ms, color=colour, marker=marker, mfc=face, ms=size)
             ax.vlines(x, points.work / points.ms_high, points.work / points.ms_low, color=colour)
         peak = (cases.work / cases.ms / cases.arithmetic_share).max()

@@ -1,6 +1,6 @@
 """The report's tables and sentences, each computed from one machine's rows of the results."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from html import escape
 from pathlib import Path
 
@@ -50,13 +50,21 @@ def _tally(words: pd.Series) -> str:
     return ", ".join(f"{w} ({n})" if len(counts) > 1 else str(w) for w, n in counts.items())
 
 
-def over_peers(table: pd.DataFrame) -> Iterator[str]:
-    """A sentence for each M: our kernels against the best peer, losses included."""
-    for m, rows in table.dropna(subset="speedup").groupby("m"):
+def over_peers(table: pd.DataFrame, ours: Collection[str]) -> Iterator[str]:
+    """A sentence for each M: some of our kernels against the best peer, losses included.
+
+    A case in which a peer failed the check is left out, for that peer may have been the fastest.
+    """
+    heat = table[["race", "m", "threads", "format", "dtype"]].apply(tuple, axis=1)
+    doubtful = heat.isin(set(heat[~table.ours & (table.status == "wrong")]))
+    raced = table.assign(doubtful=doubtful)[table.contender.isin(ours)].dropna(subset="speedup")
+    for m, rows in raced[~raced.doubtful].groupby("m"):
         yield (
             f"At M={m}, qkernels is {geometric_mean(rows.speedup):.2f}x as fast as the best peer "
             f"({span(rows.speedup, '{:.2f}x')} over {len(rows)} cases)."
         )
+    if count := raced.doubtful.sum():
+        yield f"That leaves out {count} in which a peer missed its error bound."
 
 
 def findings(table: pd.DataFrame) -> HTML:
