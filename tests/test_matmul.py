@@ -19,6 +19,7 @@ from numerics import (
 )
 
 import qkernels as qk
+from qkernels.bench.registry import CONTENDERS
 from qkernels.formats.ggml import BLOCKS
 from qkernels.kernels.gpu import configs
 from qkernels.weight import CPU
@@ -277,7 +278,7 @@ def test_the_dot_product_rounds_as_well_as_ggml(ggml, name, draw):
         x = x**5
     if draw == "outliers":
         x[:, ::100] *= 300
-    theirs, expected = ggml.CONTENDERS[0].prepare(w)(x), reference(x, w)
+    theirs, expected = CONTENDERS["ggml"].prepare(w)(x), reference(x, w)
     assert nmse(multiply(x, w, "int8"), expected) <= 1.5 * nmse(theirs, expected)
 
 

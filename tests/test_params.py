@@ -179,8 +179,10 @@ def test_a_model_out_of_reach_is_skipped_unless_it_is_all_there_is(project, monk
         raise OSError("no network")
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
-    outcome = CliRunner().invoke(app, ["figures", "--study", "format_survey", "--dry-run"])
-    assert outcome.exit_code == 0
-    assert re.fullmatch(r"(to run .* 4096x4096\n)+", outcome.stdout)
-    assert re.search("warning: format_survey skips a model: .*SmolLM2.*no network", outcome.stderr)
+    for choice in (["--study", "format_survey", "--profile", "paper"], ["--device", "cpu"]):
+        outcome = CliRunner().invoke(app, ["figures", "--dry-run", *choice])
+        assert outcome.exit_code == 0
+        assert "4096x4096" in outcome.stdout
+        assert "model.layers" not in outcome.stdout
+        assert re.search("warning: format_survey skips a model: .*SmolLM2.*no net", outcome.stderr)
     assert "no network" in refusal("--shapes", "owner/model")

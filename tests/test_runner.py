@@ -126,14 +126,16 @@ def test_plain_papermill_runs_the_notebook_from_its_own_folder(project):
     assert (PLACE / "figure7.pdf").exists()
 
 
-def test_every_study_runs_and_the_survey_measures_a_models_layer(project):
+def test_a_models_layer_runs_in_the_formats_that_can_hold_it(project):
     save_file({"up.weight": torch.randn(64, 288) / 50}, "model.safetensors")
     chosen = SET.replace("['q4_0']", "[q4_0, q4_k, nvfp4, uint4g32], exact_formats: [q4_0]")
     command = [COMMAND, "figures", "--shapes", "model.safetensors", "--set", chosen]
+    command += ["--study", "bit_scaling, format_survey, gpu_race, fusion, issue_reduction"]
     run = subprocess.run(command, capture_output=True, text=True, env=NOT_INTERPRETING)
     assert run.returncode == 0, run.stderr
     assert not Path("outputs/box/gpu_race").exists()
     assert (PLACE / "report.html").exists()
+    assert "multiple of 256" in Path("outputs/box/issue_reduction/report.html").read_text()
     table = results.load(Path("outputs"), "format_survey")
     assert set(table.status) == {"timed", "skipped"}
     ours = table.query("contender == 'dot' and m == 1").set_index("format")

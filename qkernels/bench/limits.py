@@ -45,7 +45,11 @@ def _gpu_probes(data: Tensor) -> _Probes:
 
     source, target = data.chunk(2)
     words = data.view(torch.int32)
-    readers = [data.view(torch.int64).sum, partial(target.copy_, source), partial(read, words)]
+    readers: list[Callable[[], object]] = [
+        data.view(torch.int64).sum,
+        partial(target.copy_, source),
+        partial(read, words),
+    ]
 
     def repeated(way: Callable[[], object]) -> Callable[[], object]:
         return lambda: [way() for _ in range(_GPU_READS)]

@@ -61,7 +61,8 @@ def over_peers(table: pd.DataFrame, ours: Collection[str]) -> Iterator[str]:
     for m, rows in raced[~raced.doubtful].groupby("m"):
         yield (
             f"At M={m}, qkernels is {geometric_mean(rows.speedup):.2f}x as fast as the best peer "
-            f"({span(rows.speedup, '{:.2f}x')} over {len(rows)} cases)."
+            f"({span(rows.speedup, '{:.2f}x')} over {len(rows)} cases), "
+            f"which was {_tally(rows.rival)}."
         )
     if count := raced.doubtful.sum():
         yield f"That leaves out {count} in which a peer missed its error bound."

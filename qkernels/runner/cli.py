@@ -18,7 +18,7 @@ from qkernels.results.store import RESULTS, ResultsError, merge
 from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.jobs import Job, plan
-from qkernels.runner.params import Params, ParamsError, project_root
+from qkernels.runner.params import OutOfReach, Params, ParamsError, project_root
 from qkernels.runner.report import render, write_index
 from qkernels.runner.study import COMMAND_LINE, Study, parse_yaml, several_studies, study_names
 
@@ -53,6 +53,21 @@ def _studies(study: str, profile: str, more: str, **given: str) -> list[Study]:
     if len(names) == 1:
         return [Study.load(root, names[0], profile, overrides)]
     return several_studies(root, names or study_names(root), profile, overrides)
+
+
+def _jobs(studies: list[Study]) -> list[Job]:
+    """A model that cannot be reached costs only its own study, unless no other has work."""
+    jobs, lost = [], {}
+    for study in studies:
+        try:
+            jobs += plan(study, _warn)
+        except OutOfReach as error:
+            lost[study.name] = error
+    for name, reason in lost.items():
+        if not jobs:
+            raise reason
+        _warn(f"{name} skips a model: {reason.cause}")
+    return jobs
 
 
 def _run(job: Job) -> str | None:
@@ -112,7 +127,7 @@ def figures(
     """Measure what is not yet measured, then draw the figures and write the reports."""
     with _refusing():
         studies = _studies(study, profile, more, device=device, shapes=shapes, name=name)
-        jobs = [job for chosen in studies for job in plan(chosen, _warn)]
+        jobs = _jobs(studies)
         if study and not jobs:
             raise ParamsError("device", unseen_gpu() or f"{study} needs a GPU", COMMAND_LINE)
     if advice := unseen_gpu():

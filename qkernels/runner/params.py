@@ -27,6 +27,10 @@ class ParamsError(ValueError):
         self.key, self.cause = key, cause
 
 
+class OutOfReach(ParamsError):
+    """All that a study would measure is on a Hub that cannot be reached."""
+
+
 def project_root() -> Path:
     """The nearest folder, from here upward, that has `notebooks/` and `params/`; or else here."""
     here = Path.cwd()
@@ -218,8 +222,6 @@ class Params(_Strict):
                 found += workloads(spec, project_root())
             except Unreachable as error:
                 unreachable.append(str(error))
-        if not found:
-            raise ValueError(unreachable[0])
         return list(dict.fromkeys(found)), list(dict.fromkeys(unreachable))
 
     @property
@@ -232,9 +234,13 @@ class Params(_Strict):
         """Each can be run: it fits in memory, and every format can hold a listed shape."""
         try:
             found = list(dict.fromkeys(map(self._stacked, self._found[0])))
+            if not found:
+                raise OutOfReach("shapes", self.unreachable[0])
             for workload in found:
                 check_memory(self.reduced(workload), self.device, max(self.m), self.weight_bytes)
                 self._check_blocks(workload)
+        except OutOfReach:
+            raise
         except ValueError as error:
             raise ParamsError("shapes", error) from None
         return found

@@ -100,7 +100,7 @@ class Study:
         try:
             yield
         except ParamsError as error:
-            raise ParamsError(
+            raise type(error)(
                 error.key, error.cause, self.sources[error.key.split(".")[0]]
             ) from None
 
