@@ -30,8 +30,9 @@ def test_the_rehearsal(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import interpreter\ninterpreter.mend_interpreter()")
     paths = os.pathsep.join(map(str, [tmp_path, ROOT / "tests", ROOT]))
     archive = tmp_path / "a campaign.zip"
+    options = ["--archive", archive, "--steps", "conformance,race,tuning"]
     run = subprocess.run(
-        [sys.executable, "-m", "qkernels.runner", "campaign", "--rehearse", "--archive", archive],
+        [sys.executable, "-m", "qkernels.runner", "campaign", "--rehearse", *options],
         cwd=ROOT,
         env=os.environ | {"PYTHONPATH": paths, "QKERNELS_CACHE": str(tmp_path / "cache")},
     )
@@ -41,7 +42,7 @@ def test_the_rehearsal(tmp_path):
         ]
         bundle.extractall(tmp_path)
     summary = json.loads((tmp_path / "campaign.json").read_text())
-    assert [step["status"] for step in summary["steps"].values()] == ["passed"] * 6
+    assert [step["status"] for step in summary["steps"].values()] == ["passed"] * 3
     assert summary["steps"]["conformance"]["passed"] > 0
     assert len(summary["tuning"]) == 1
     timed = results.load(tmp_path / "outputs", "gpu_race").query("status == 'timed'")
@@ -51,6 +52,22 @@ def test_the_rehearsal(tmp_path):
     assert details["triton-untuned"].endswith(", untuned, interpreted")
     refused = CliRunner().invoke(app, ["merge", str(archive)])
     assert (refused.exit_code, "is a rehearsal" in refused.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("rehearsal", [False, True])
+@pytest.mark.skipif(torch.cuda.is_available(), reason="plans without a GPU")
+def test_every_steps_parameters_are_sound(project, monkeypatch, rehearsal):
+    monkeypatch.setattr(campaign, "free_bytes", lambda _: 2**36)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("Hub"))
+    for step in campaign._steps(project, 570, rehearsal)[1:]:
+        arguments = ["cpu" if word == "cuda:0" else word for word in step.arguments[2:]]
+        outcome = CliRunner().invoke(app, [*arguments, "--dry-run"])
+        assert (outcome.exit_code, "to run" in outcome.stdout) == (0, True), outcome.stderr
+
+
+def test_an_unknown_step_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="rase: the steps are conformance, race"):
+        campaign.run_campaign(tmp_path, tmp_path / "c.zip", 60, True, print, ["rase"])
 
 
 def test_a_step_that_overruns_is_killed_and_the_next_one_runs(tmp_path, monkeypatch):
@@ -108,6 +125,14 @@ def test_merging_twice_is_merging_once_and_the_report_draws(archive, project):
         "bfloat16</td><td>0.9</td><td>5.0",
     ):
         assert target in report
+
+
+def test_a_later_campaign_replaces_only_its_own_steps(archive):
+    for steps in ({"race": "passed", "tuning": "failed"}, {"tuning": "passed"}):
+        summary = {"name": "test-gpu", "rehearsal": False, "steps": steps}
+        assert archive({"campaign.json": json.dumps(summary)}).exit_code == 0
+    merged = json.loads(Path("outputs/test-gpu/campaign.json").read_text())
+    assert merged["steps"] == {"race": "passed", "tuning": "passed"}
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def execute(notebook: NotebookNode, parameters: Mapping[str, Any], path: Path) -
                     kernel_name="python3",
                     kernel_manager_class=_ThisInterpreter,
                     progress_bar=False,
-                    extra_arguments=["--IPKernelApp.log_level=ERROR"],
+                    # A kernel logs the interrupt that comes with its shutdown as an error.
+                    extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
                 )
             )
         except BaseException as error:
