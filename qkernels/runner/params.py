@@ -234,15 +234,13 @@ class Params(_Strict):
         """Each can be run: it fits in memory, and every format can hold a listed shape."""
         try:
             found = list(dict.fromkeys(map(self._stacked, self._found[0])))
-            if not found:
-                raise OutOfReach("shapes", self.unreachable[0])
             for workload in found:
                 check_memory(self.reduced(workload), self.device, max(self.m), self.weight_bytes)
                 self._check_blocks(workload)
-        except OutOfReach:
-            raise
         except ValueError as error:
             raise ParamsError("shapes", error) from None
+        if not found:
+            raise OutOfReach("shapes", self.unreachable[0])
         return found
 
     def _stacked(self, workload: Workload) -> Workload:
@@ -254,11 +252,9 @@ class Params(_Strict):
         return workload
 
     def _check_blocks(self, workload: Workload) -> None:
-        for key in (
-            ()
-            if workload.path or workload.experts
-            else ("formats", "paper_formats", "exact_formats")
-        ):
+        if workload.path or workload.experts:
+            return
+        for key in ("formats", "paper_formats", "exact_formats"):
             for fmt in map(get_format, getattr(self, key)):
                 if workload.k % fmt.block:
                     raise ValueError(

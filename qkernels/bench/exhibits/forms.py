@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from llvmlite import ir
@@ -37,8 +36,8 @@ def looped(body: Callable[..., None], tensors: int) -> ir.Module:
 
 def compiled(body: Callable[..., None], tensors: int, isa: Isa) -> Callable[..., None]:
     """`run(count, n, k, *tensors)`. The code itself is the cache's key: it may have been edited."""
-    generate = partial(looped, body, tensors)
-    main = compile_function(generate, str(generate()), isa, parameters=5 + tensors)
+    module = looped(body, tensors)
+    main = compile_function(lambda: module, str(module), isa, parameters=5 + tensors)
 
     def run(count: int, n: int, k: int, *held: Tensor) -> None:
         threads = available_threads() if count > 1 else 1

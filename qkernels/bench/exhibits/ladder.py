@@ -38,10 +38,12 @@ def _prepare(w: QuantizedWeight, rung: str) -> Bound:
     if w.format.key != "int4g128":
         raise Unsupported("the ladder is written for int4g128")
     (n, k), triton, naive = w.shape, forms.uses_triton(w.device), rung.startswith("naive")
-    held: tuple[Tensor, ...] = (w.dequantize(),)
+    held: tuple[Tensor, ...]
     if rung.endswith("int4"):
         rows = all_rows(w)
         held = (rows.codes[:, ::2] | rows.codes[:, 1::2] << 4, rows.factors["scale"].float())
+    else:
+        held = (w.dequantize(),)
     each = (128 if triton else 1) if naive else 4
     kernel, count = _kernel(rung, triton), -(-n // each)
     run: Callable[..., object]

@@ -89,17 +89,16 @@ def step(acc, w, gain, first, k, x, F: tl.constexpr, T: tl.constexpr):
 @triton.jit
 def _summed(acc, T: tl.constexpr):
     """[token, row]. Across warps, `tl.sum` is several times slower than adding halves."""
-    TOKENS: tl.constexpr = acc.shape[1] * 2 // T.spread // 2
     PARTS: tl.constexpr = T.warps * T.spread
     t = tl.reshape(acc, (T.strips, 4, acc.shape[1] // 8, 2, T.warps, 8, 4))
     t = tl.permute(t, (2, 6, 3, 0, 1, 5, 4))
-    t = tl.reshape(t, (T.spread, TOKENS * T.block_n, T.warps))
-    t = tl.reshape(tl.permute(t, (1, 0, 2)), (TOKENS * T.block_n * PARTS,))
-    for step in tl.static_range(7):
-        if 1 << step < PARTS:
+    t = tl.reshape(t, (T.spread, T.block_m * T.block_n, T.warps))
+    t = tl.reshape(tl.permute(t, (1, 0, 2)), (T.block_m * T.block_n * PARTS,))
+    for level in tl.static_range(7):
+        if 1 << level < PARTS:
             even, odd = tl.split(tl.reshape(t, (t.shape[0] // 2, 2)))
             t = even + odd
-    return tl.reshape(t, (TOKENS, T.block_n))
+    return tl.reshape(t, (T.block_m, T.block_n))
 
 
 @triton.jit(do_not_specialize=["M", "E", "share"], do_not_specialize_on_alignment=["pairs_ptr"])
