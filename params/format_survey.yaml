@@ -7,7 +7,7 @@ shapes:
 
 formats: [] # all of them
 # Those of `formats` that also race with activations that are not rounded.
-also_exact: [q4_0, q4_1, int4g128, uint4g128, affine4g64, q4_k, q6_k, q8_0, mxfp4, nf4]
+exact_formats: [q4_0, q4_1, int4g128, uint4g128, affine4g64, q4_k, q6_k, q8_0, mxfp4, nf4]
 
 m: [1]
 threads: [1]
@@ -21,7 +21,7 @@ profiles:
   quick:
     shapes: [HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight]
     formats: [q2_k, q4_0, q4_k, q8_0, mxfp4, affine4g64]
-    also_exact: []
+    exact_formats: []
   paper:
     shapes:
       - HuggingFaceTB/SmolLM2-135M-Instruct::model.layers.15.mlp.down_proj.weight

@@ -186,3 +186,16 @@ def test_a_model_out_of_reach_is_skipped_unless_it_is_all_there_is(project, monk
         assert "model.layers" not in outcome.stdout
         assert re.search("warning: format_survey skips a model: .*SmolLM2.*no net", outcome.stderr)
     assert "no network" in refusal("--shapes", "owner/model")
+
+
+def test_the_survey_takes_exact_formats_and_minds_only_the_blocks_of_those_it_runs(project):
+    chosen = ["--shapes", "64x576", "--set", "formats: [q4_0], exact_formats: [q4_0, q4_k]"]
+    outcome = CliRunner().invoke(app, ["figures", "--dry-run", "--study", "format_survey", *chosen])
+    assert outcome.exit_code == 0
+    assert "64x576" in outcome.stdout
+
+
+def test_bit_scaling_minds_the_blocks_of_its_exact_formats(project):
+    chosen = "formats: [q4_0], paper_formats: [], exact_formats: [q4_k]"
+    refused = refusal("--study", "bit_scaling", "--shapes", "64x576", "--set", chosen)
+    assert "take q4_k out of exact_formats" in refused

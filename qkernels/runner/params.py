@@ -122,7 +122,6 @@ class Params(_Strict):
     formats: Many[FormatName] = []
     paper_formats: Many[FormatName] = []
     exact_formats: Many[FormatName] = []
-    also_exact: Many[FormatName] = []
     contenders: Some[ContenderName] | None = None
     without: Many[ContenderName] = []
     dtypes: Some[Literal["float16", "bfloat16", "float32"]] = ["float16"]
@@ -254,7 +253,9 @@ class Params(_Strict):
     def _check_blocks(self, workload: Workload) -> None:
         if workload.path or workload.experts:
             return
-        for key in ("formats", "paper_formats", "exact_formats"):
+        # Only `bit_scaling` adds formats by these keys. The survey's exact ones are of `formats`.
+        more = ("paper_formats", "exact_formats")
+        for key in ("formats", *(more if "paper_formats" in self.model_fields_set else ())):
             for fmt in map(get_format, getattr(self, key)):
                 if workload.k % fmt.block:
                     raise ValueError(
