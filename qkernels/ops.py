@@ -4,11 +4,12 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
+from torch import device as Device
 
 from qkernels.formats import get_format
 from qkernels.kernels.choice import launcher, layout_for
-from qkernels.kernels.layout import Layout
+from qkernels.kernels.layout import Layout, Product, Run
 from qkernels.weight import QuantizedWeight
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,11 +25,13 @@ def matmul(
     `activations="int8"` first rounds x in groups, as llama.cpp does. A `kernel` other than the
     weight's own repacks the weight for this one call: use `w.pack(kernel)` to keep the result.
     """
-    _validate(x, w, activations)
-    exact = activations == "exact"
+    _check_types(x, w)
     if _observed(x):
+        _validate(*_facts(x, w), activations)
+        exact = activations == "exact"
         return _op(x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[0], exact)
-    return _run(x, w if kernel is None else w.pack(kernel), exact)
+    w = w if kernel is None else w.pack(kernel)
+    return _plan(w.layout, *_facts(x, w), activations)(x, w.data)
 
 
 def gather_matmul(
@@ -44,43 +47,60 @@ def gather_matmul(
     `experts` is [T, topk], and x is [T, K] or [T, topk, K]. The result is [T, topk, N]. An index
     out of range raises on a CPU. The Triton kernels give NaN there: a check would synchronise.
     """
-    _validate(x, w, activations, stacked=True)
-    _validate_experts(x, w, experts)
-    exact = activations == "exact"
-    if _observed(x) or type(experts) is not Tensor:
-        return _op(
-            x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[1], exact, experts
-        )
-    return _run(x, w if kernel is None else w.pack(kernel), exact, experts)
-
-
-def _validate(x: Tensor, w: QuantizedWeight, activations: str, stacked: bool = False) -> None:
-    if not isinstance(x, Tensor) or not isinstance(w, QuantizedWeight):
-        given = f"{type(x).__name__} and {type(w).__name__}"
-        raise TypeError(f"expected a torch tensor and a QuantizedWeight, not {given}")
-    if activations not in ACTIVATIONS:
-        raise ValueError(f"activations is 'exact' or 'int8', not {activations!r}")
-    if x.dtype not in DTYPES:
-        raise TypeError(f"x must be float32, float16 or bfloat16, not {x.dtype}")
-    if len(w.shape) != 2 + stacked:
-        takes = "matmul takes a weight [N, K], and gather_matmul a stack [E, N, K]"
-        raise ValueError(f"{takes}; this is {list(w.shape)}")
-    if not x.ndim or x.shape[-1] != w.shape[-1]:
-        raise ValueError(f"x is {list(x.shape)}, but the weight has K={w.shape[-1]}")
-    if x.device != w.data.device:
-        raise ValueError(f"x is on device {x.device} and the weight on {w.device}; use w.to()")
-
-
-def _validate_experts(x: Tensor, w: QuantizedWeight, experts: Tensor) -> None:
+    _check_types(x, w)
     if not isinstance(experts, Tensor) or experts.dtype not in _INDICES:
         given = getattr(experts, "dtype", type(experts).__name__)
         raise TypeError(f"experts must be a torch tensor of integers, not {given}")
-    if experts.ndim != 2 or x.shape[:-1] not in (experts.shape[:1], experts.shape):
-        given = f"{list(experts.shape)} and {list(x.shape)}"
+    facts = (*_facts(x, w), activations, experts.shape, experts.device)
+    if _observed(x) or type(experts) is not Tensor:
+        _validate(*facts)
+        exact = activations == "exact"
+        return _op(
+            x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[1], exact, experts
+        )
+    w = w if kernel is None else w.pack(kernel)
+    return _plan(w.layout, *facts)(x, w.data, experts.long())
+
+
+def _check_types(x: Tensor, w: QuantizedWeight) -> None:
+    if not isinstance(x, Tensor) or not isinstance(w, QuantizedWeight):
+        given = f"{type(x).__name__} and {type(w).__name__}"
+        raise TypeError(f"expected a torch tensor and a QuantizedWeight, not {given}")
+
+
+def _facts(x: Tensor, w: QuantizedWeight) -> tuple[Size, torch.dtype, Device, Size, Device]:
+    return x.shape, x.dtype, x.device, w.shape, w.data.device
+
+
+def _validate(
+    x: Size,
+    dtype: torch.dtype,
+    device: Device,
+    w: Size,
+    w_device: Device,
+    activations: str,
+    experts: Size | None = None,
+    experts_device: Device | None = None,
+) -> None:
+    if activations not in ACTIVATIONS:
+        raise ValueError(f"activations is 'exact' or 'int8', not {activations!r}")
+    if dtype not in DTYPES:
+        raise TypeError(f"x must be float32, float16 or bfloat16, not {dtype}")
+    if len(w) != (2 if experts is None else 3):
+        takes = "matmul takes a weight [N, K], and gather_matmul a stack [E, N, K]"
+        raise ValueError(f"{takes}; this is {list(w)}")
+    if not len(x) or x[-1] != w[-1]:
+        raise ValueError(f"x is {list(x)}, but the weight has K={w[-1]}")
+    if device != w_device:
+        raise ValueError(f"x is on device {device} and the weight on {w_device}; use w.to()")
+    if experts is None:
+        return
+    if len(experts) != 2 or x[:-1] not in (experts[:1], experts):
+        given = f"{list(experts)} and {list(x)}"
         raise ValueError(f"experts is [T, topk] and x is [T, K] or [T, topk, K], not {given}")
-    if experts.device != x.device:
-        raise ValueError(f"x is on device {x.device} and experts on {experts.device}")
-    if not w.shape[0] and experts.numel():
+    if experts_device != device:
+        raise ValueError(f"x is on device {device} and experts on {experts_device}")
+    if not w[0] and experts[0] and experts[1]:
         raise ValueError("the weight has no experts")
 
 
@@ -96,27 +116,31 @@ def _observed(x: Tensor) -> bool:
     )
 
 
-def _output_shape(x: Tensor, n: int, experts: Tensor | None) -> tuple[int, ...]:
-    return (*(x.shape[:-1] if experts is None else experts.shape), n)
-
-
-def _orders(w: QuantizedWeight, experts: Tensor | None) -> Tensor:
+def _orders(layout: Layout, data: Tensor, k: int, experts: Tensor | None) -> Tensor:
     """int64 [K] or [T, topk, K]: the column of x that meets each stored column."""
-    orders = w.layout.orders(w.data, w.shape[-1])
+    orders = layout.orders(data, k)
     return (orders[0] if experts is None else orders[experts.clamp(0, len(orders) - 1)]).long()
 
 
-def _run(x: Tensor, w: QuantizedWeight, exact: bool, experts: Tensor | None = None) -> Tensor:
-    n = w.shape[-2]
-    if not n or not (x if experts is None else experts).numel():
-        return x.new_empty(_output_shape(x, n, experts))
-    if experts is None:
-        x = x.index_select(-1, _orders(w, None)) if w.format.permuted else x
-        return launcher(w.layout).matmul(x, w.data, n, exact)
-    experts = experts.long()
-    if w.format.permuted:
-        x = (x[:, None] if x.ndim == 2 else x).take_along_dim(_orders(w, experts), -1)
-    return launcher(w.layout).gather(x, w.data, n, exact, experts)
+@lru_cache(maxsize=4096)
+def _plan(layout: Layout, *facts: Any) -> Run:
+    """For `_validate`'s arguments. On a small layer, checking them would outlast the kernel."""
+    _validate(*facts)
+    x, dtype, _, w, _, activations, *routing = facts
+    product = Product(x, dtype, w[-2], activations == "exact", *routing[:1])
+    if not all(product.y):
+        return lambda x, *_: x.new_empty(product.y)
+    if not layout.format.permuted:
+        return launcher(layout).plan(product)
+    run = launcher(layout).plan(product._replace(x=(*product.y[:-1], w[-1])))
+
+    def permuted(x: Tensor, data: Tensor, experts: Tensor | None = None) -> Tensor:
+        orders = _orders(layout, data, w[-1], experts)
+        if experts is None:
+            return run(x.index_select(-1, orders), data)
+        return run((x[:, None] if x.ndim == 2 else x).take_along_dim(orders, -1), data, experts)
+
+    return permuted
 
 
 @lru_cache(maxsize=1024)
@@ -149,10 +173,11 @@ def _op(
     experts: Tensor | None = None,
 ) -> Tensor:
     w = _weight(data, format, layout, n, x.shape[-1], experts is not None)
-    _validate(x, w, "exact", experts is not None)
-    if experts is not None:
-        _validate_experts(x, w, experts)
-    return _run(x, w.pack(kernel), exact, experts)
+    w, activations = w.pack(kernel), "exact" if exact else "int8"
+    if experts is None:
+        return _plan(w.layout, *_facts(x, w), activations)(x, w.data)
+    run = _plan(w.layout, *_facts(x, w), activations, experts.shape, experts.device)
+    return run(x, w.data, experts.long())
 
 
 @_op.register_fake
@@ -166,7 +191,7 @@ def _(
     exact: bool,
     experts: Tensor | None = None,
 ) -> Tensor:
-    return x.new_empty(_output_shape(x, n, experts))
+    return x.new_empty((*(x.shape[:-1] if experts is None else experts.shape), n))
 
 
 @_op.register_vmap
@@ -191,7 +216,8 @@ def _backward_op(
     experts = None if experts is None else experts.long()
     stored = launcher(w.layout).backward(grad, w.data, k, experts)
     if w.format.permuted:
-        return torch.empty_like(stored).scatter_(-1, _orders(w, experts).expand_as(stored), stored)
+        orders = _orders(w.layout, w.data, k, experts).expand_as(stored)
+        return torch.empty_like(stored).scatter_(-1, orders, stored)
     return stored
 
 

@@ -44,6 +44,14 @@ def packed(w, kernel):
     return w.to("cuda") if kernel == "triton" and torch.cuda.is_available() else w.pack(kernel)
 
 
+def laid_out(w, layout):
+    """For another instruction set than this machine's best."""
+    data = torch.empty(1, layout.nbytes(*w.shape), dtype=torch.uint8)
+    band = slice(0, w.shape[0])
+    layout.pack(w.rows(0, band), data[0], band)
+    return data
+
+
 def multiply(x, w, activations="exact"):
     return qk.matmul(x.to(w.device), w, activations=activations).cpu()
 

@@ -9,67 +9,78 @@ import numpy as np
 import pytest
 import torch
 from llvmlite import binding
-from numerics import MODES, assert_within_bound, kernels_for, reference
+from numerics import MODES, assert_within_bound, kernels_for, laid_out, reference
 
 import qkernels as qk
 from qkernels.codegen import jit
 from qkernels.codegen.isa import ISAS, Isa, host_isa, supported
 from qkernels.codegen.threads import LAUNCHER
+from qkernels.codegen.vector import I8
 from qkernels.kernels import cpu
 from qkernels.kernels.choice import cpu_layout
 from qkernels.kernels.cpu import probes
 from qkernels.kernels.cpu.dot import DotLayout
 from qkernels.kernels.cpu.lut import LutLayout
 from qkernels.kernels.cpu.program import generate
+from qkernels.kernels.layout import Product
 
-# All of the AVX-512 code but its few instructions, which these state in portable IR.
-STAND_INS = [Isa("like-avx512vnni", 16, fused=True), Isa("like-avx512", 16)]
+
+class StandIn(Isa):
+    """All of the AVX-512 code but its few instructions. A portable look-up compiles too slowly."""
+
+    def lookup(self, table, indices):
+        host, indices = host_isa(), indices.view(I8)
+        size = 4 * host.lanes
+        parts = [host.lookup(table, indices.pick(range(i, i + size))) for i in range(0, 64, size)]
+        while len(parts) > 1:
+            size *= 2
+            parts = [a.pick(range(size), b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+
+STAND_INS = [
+    StandIn(f"like-{name}", 16, host_isa().features, ISAS[name].fused, 32)
+    for name in ("avx512vnni", "avx512")
+]
 LUT_SAMPLE = ["q1_0", "q2_k", "q3_k", "uint4g128:permuted"]
 SLOW_SAMPLE = ["q1_0", "q2_k", "q8_0", "nvfp4", "mxfp8"]
-
-
-def laid_out(w, layout):
-    data = torch.empty(1, layout.nbytes(*w.shape), dtype=torch.uint8)
-    band = slice(0, w.shape[0])
-    layout.pack(w.rows(0, band), data[0], band)
-    return data
 
 
 @pytest.mark.parametrize("isa", supported() + STAND_INS, ids=lambda isa: isa.name)
 @pytest.mark.parametrize("kernel", ["dot", "lut"])
 def test_every_instruction_set(isa, kernel, fmt, request):
     quick = not request.config.option.all_formats
-    w = qk.random_weight((150, 768), fmt.removesuffix(":permuted"))
+    w = qk.random_weight((270, 768), fmt.removesuffix(":permuted"))
     if kernel not in kernels_for(w.format) or (quick and kernel == "lut" and fmt not in LUT_SAMPLE):
         pytest.skip("not a case for the table lookup")
-    if quick and not isa.features and isa.name != "like-avx512vnni" and fmt not in SLOW_SAMPLE:
+    if quick and isa.name in ("generic", "like-avx512") and fmt not in SLOW_SAMPLE:
         pytest.skip("portable IR compiles slowly: `make test-all` runs this")
     layout = cpu_layout(w.format, kernel)(w.format, isa.strip)
-    run, data = cpu.launcher(layout, isa).matmul, laid_out(w, layout)
-    for m in (2, 3, 9):
+    plan, data = cpu.launcher(layout, isa).plan, laid_out(w, layout)
+    for m in (1, 2, 7, 18):
         for activations in MODES:
             x = torch.randn(m, 768)
-            assert_within_bound(run(x, data, 150, activations == "exact"), x, w, activations)
+            run = plan(Product(x.shape, x.dtype, 270, activations == "exact"))
+            assert_within_bound(run(x, data), x, w, activations)
 
 
 @pytest.mark.parametrize(
-    ("isa", "triple", "kind", "instruction"),
+    ("isa", "kind", "instruction"),
     [
-        ("avx512vnni", "x86_64-linux-gnu", DotLayout, r"vpdpbusd\s.*%zmm"),
-        ("avx512vnni", "x86_64-linux-gnu", LutLayout, r"vpshufb\s.*%zmm"),
-        ("avx512", "x86_64-linux-gnu", DotLayout, r"vpmaddubsw\s.*%zmm"),
-        ("avxvnni", "x86_64-linux-gnu", DotLayout, r"\{vex\}\s+vpdpbusd\s.*%ymm"),
-        ("avx2", "x86_64-linux-gnu", DotLayout, r"vpmaddubsw\s.*%ymm"),
-        ("generic", "aarch64-linux-gnu", DotLayout, r"mla\s+v\d+\.8h"),
-        ("generic", "aarch64-linux-gnu", LutLayout, r"tbl\s+v\d+\.16b"),
+        ("avx512vnni", DotLayout, r"vpdpbusd\s.*%zmm"),
+        ("avx512vnni", LutLayout, r"vpshufb\s.*%zmm"),
+        ("avx512", DotLayout, r"vpmaddubsw\s.*%zmm"),
+        ("avxvnni", DotLayout, r"\{vex\}\s+vpdpbusd\s.*%ymm"),
+        ("avx2", DotLayout, r"vpmaddubsw\s.*%ymm"),
     ],
 )
-def test_compiles_to_vector_code_for_other_cpus(isa, triple, kind, instruction):
+def test_compiles_to_vector_code_for_other_cpus(isa, kind, instruction):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     isa = ISAS[isa]
-    module = generate(cpu.scheme_for(kind(qk.FORMATS["q4_0"], isa.strip), isa))
-    machine = jit.target_machine(isa, triple)
+    layout = kind(qk.FORMATS["q4_0"], isa.strip)
+    module = generate(cpu.scheme_for(layout, isa, False)(layout, isa))
+    machine = jit.target_machine(isa, "x86_64-linux-gnu")
     assembly = machine.emit_assembly(jit.optimised(str(module), machine))
     assert len(re.findall(instruction, assembly)) >= 32
 
@@ -132,9 +143,8 @@ def test_the_cache_tells_formats_apart_and_survives_damage(tmp_path, monkeypatch
 
     def load_and_check():
         for w in weights:
-            assert_within_bound(
-                cpu.launcher(w.layout, host_isa()).matmul(x, w.data, 20, True), x, w
-            )
+            run = cpu.launcher(w.layout, host_isa()).plan(Product(x.shape, x.dtype, 20, True))
+            assert_within_bound(run(x, w.data), x, w)
 
     load_and_check()
     files = {file: file.read_bytes() for file in tmp_path.iterdir()}

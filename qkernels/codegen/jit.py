@@ -75,7 +75,7 @@ def _object_code(generate: Callable[[], ir.Module], variant: object, isa: Isa) -
 def compile_function(
     generate: Callable[[], ir.Module], variant: object, isa: Isa, parameters: int
 ) -> Callable[..., int]:
-    """The generated function "main". It takes integers and pointers, and releases the GIL.
+    """The generated function "main". It takes integers, addresses and bytes, and releases the GIL.
 
     `repr(variant)` tells this module apart from every other that this package generates.
     """
@@ -85,7 +85,7 @@ def compile_function(
             binding.ObjectFileRef.from_data(_object_code(generate, variant, isa))
         )
         engine.finalize_object()
-        signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)
+        signature = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * parameters)
         main = signature(address := engine.get_function_address("main"))
     vars(main).update(engine=engine, address=address)  # the engine owns the code
     return main

@@ -19,9 +19,10 @@ from qkernels.codegen.vector import (
     call_at,
     constant,
     emit,
+    framed,
     function,
     loop,
-    stack,
+    unframed,
     when,
 )
 
@@ -61,24 +62,23 @@ def parallel(
 
     The body becomes a function of its own, so it may use only the values given to it here.
     Workers take runs of indices as they come free: a core that is slow or late holds up nobody.
-    A run has at least `least` indices, unless that would leave a worker without one, and else
-    at most `most`.
+    Runs shrink towards the end, so that all workers finish together. One has at least `least`
+    indices, unless that would leave a worker without any, and else at most `most`.
     """
-    run = (count // (threads * 8)).min(most).max(least).min((count + threads - 1) // threads)
-    captured = [constant(I64, 0), constant(I64, 0), count, run, *shared]
-    frame = stack(8 * len(captured))
-    for slot, value in enumerate(captured):
-        (frame + 8 * slot).store(value)
-
-    module = emit().module
+    shortest = ((count + threads - 1) // threads).min(least)
+    captured = [constant(I64, 0), constant(I64, 0), count, threads, shortest, *shared]
+    frame, module = framed(captured), emit().module
     name = module.get_unique_name("worker")
     with function(module, name, POINTER) as (state,):
-        total, step, *inside = ((state + 8 * i).load(v.type) for i, v in enumerate(captured[2:], 2))
-        worker, first = _take(state, 1), Variable(_take(state + 8, step))
-        with as_long_as(lambda: first.value < total):
-            for index in loop(first.value, (first.value + step).min(total)):
+        total, workers, fewest, *inside = unframed(state + 16, (v.type for v in captured[2:]))
+        worker, end = _take(state, 1), Variable(constant(I64, 0))
+        with as_long_as(lambda: end.value < total):
+            left = (total - _take(state + 8, 0)).max(0)
+            run = (left // (workers * 3 - 2)).min(most).max(fewest).max(1)
+            first = _take(state + 8, run)
+            end.value = first + run
+            for index in loop(first, end.value.min(total)):
                 yield index, worker, *inside
-            first.value = _take(state + 8, step)
 
     with when(threads < 2):
         call(name, I64, frame)

@@ -73,6 +73,7 @@ class Value:
     __floordiv__ = _binary("udiv")
     __and__ = _binary("and_")
     __or__ = _binary("or_")
+    __xor__ = _binary("xor")
     __lshift__ = _binary("shl")
     __rshift__ = _binary("lshr")
     shift_signed = _binary("ashr")
@@ -221,6 +222,18 @@ def stack(size: int) -> Value:
         memory = emit().alloca(I8, size)
     memory.align, memory.type = 64, POINTER
     return Value(memory)
+
+
+def framed(values: Sequence[Value]) -> Value:
+    """Scalars in a block of this function's frame, eight bytes apart."""
+    block = stack(8 * len(values))
+    for slot, value in enumerate(values):
+        (block + 8 * slot).store(value)
+    return block
+
+
+def unframed(block: Value, kinds: Iterable[Type]) -> list[Value]:
+    return [(block + 8 * slot).load(kind) for slot, kind in enumerate(kinds)]
 
 
 class Variable:

@@ -28,20 +28,35 @@ from qkernels.formats import Canonical, Encoding, Factor, Format
 from qkernels.formats.row import UNIT
 
 LINE = 64
+GAP_FROM = 2**20
+"""Bytes of a matrix's codes and factors, from which its streams have gaps between them."""
 
-Run = Callable[[Tensor, Tensor, int, bool], Tensor]
-"""(x, the weight's bytes, N, whether activations are exact) -> y. x is not empty."""
+Run = Callable[..., Tensor]
+"""(x, the weight's bytes) -> y. For a stack it also takes the experts, int64 [T, topk]."""
+
+
+class Product(NamedTuple):
+    """All that decides how a call is made. Nothing in it is empty."""
+
+    x: tuple[int, ...]
+    """[..., K]. With experts, [T, K] or [T, topk, K]."""
+    dtype: torch.dtype
+    n: int
+    exact: bool
+    experts: tuple[int, ...] | None = None
+    """[T, topk]"""
+    route: str = ""
+    """"gathered" or "grouped" overrides the choice between those."""
+
+    @property
+    def y(self) -> tuple[int, ...]:
+        return (*(self.x[:-1] if self.experts is None else self.experts), self.n)
 
 
 class Kernels(NamedTuple):
     """All that can be done with one layout. Columns are in the order in which they are stored."""
 
-    matmul: Run
-    gather: Callable[..., Tensor]
-    """Also takes the experts, int64 [T, topk]. x is [T, K] or [T, topk, K].
-
-    A last argument, "gathered" or "grouped", overrides the choice between those.
-    """
+    plan: Callable[[Product], Run]
     backward: Callable[[Tensor, Tensor, int, Tensor | None], Tensor]
     """(the gradient of y, the weight's bytes, K, any experts) -> that of x, for each row of y."""
 
@@ -91,6 +106,8 @@ class Layout(ABC):
     element: ClassVar[torch.dtype]
     streams: ClassVar[int] = 4
     """A core reads four distant streams faster than one: the hardware prefetches each apart."""
+    gap: ClassVar[int] = 17 * LINE
+    """Bytes after each stream. A power of two apart, streams would crowd the same cache sets."""
     format: Format
     rows: int
     """Rows in a strip."""
@@ -143,8 +160,12 @@ class Layout(ABC):
     def _shared_bytes(self, k: int) -> int:
         return LINE * self.has_line + 4 * k * self.format.permuted
 
+    def _gap(self, nbytes: int) -> int:
+        return self.gap if nbytes >= GAP_FROM else 0
+
     def nbytes(self, n: int, k: int) -> int:
-        return -(-n // self.rows) * self._strip_bytes(k) + self._shared_bytes(k) if n else 0
+        strips = -(-n // self.rows) * self._strip_bytes(k)
+        return strips + self.streams * self._gap(strips) + self._shared_bytes(k) if n else 0
 
     def line(self, matrix: Tensor, k: int) -> Tensor:
         return matrix[len(matrix) - self._shared_bytes(k) :][:LINE].view(torch.float32)
@@ -165,9 +186,11 @@ class Layout(ABC):
     def _views(self, matrix: Tensor, k: int, band: slice) -> tuple[Tensor, Tensor]:
         """The band's codes [strip, unit, stream, element] and factors [strip, block, byte]."""
         end, units = len(matrix) - self._shared_bytes(k), k // UNIT
-        strips = end // self._strip_bytes(k)
-        middle = self.streams * strips * units * self.share
-        codes = matrix[:middle].view(self.element).view(self.streams, strips, units, -1)
+        strips = (end - self.streams * self._gap(end)) // self._strip_bytes(k)
+        stream = strips * units * self.share
+        middle = self.streams * (stream + self._gap(end))
+        codes = matrix[:middle].view(self.streams, -1)[:, :stream]
+        codes = codes.view(self.element).unflatten(1, (strips, units, -1))
         which = slice(band.start // self.rows, -(-band.stop // self.rows))
         factors = matrix[middle:end].view(strips, -1, self.factor_bytes)
         return codes.permute(1, 2, 0, 3)[which], factors[which]

@@ -8,6 +8,7 @@
 """
 
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,11 +19,18 @@ from qkernels.codegen.isa import host_isa
 from qkernels.kernels.choice import launcher
 from qkernels.kernels.cpu.dot import Dot
 from qkernels.kernels.gpu import configs
+from qkernels.kernels.layout import Layout, Product, Run
 from qkernels.weight import QuantizedWeight
 
 
+@cache
+def _plan(layout: Layout, *product: Any) -> Run:
+    return launcher(layout).plan(Product(*product))
+
+
 def _routed(x: Tensor, w: QuantizedWeight, experts: Tensor, route: str) -> Tensor:
-    return launcher(w.layout).gather(x, w.data, w.shape[1], False, experts, route)
+    run = _plan(w.layout, x.shape, x.dtype, w.shape[1], False, experts.shape, route)
+    return run(x, w.data, experts)
 
 
 def _tiled_on_a_cpu(x: Tensor, w: QuantizedWeight, experts: Tensor) -> Tensor:

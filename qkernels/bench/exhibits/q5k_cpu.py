@@ -60,7 +60,7 @@ def _product(rows: int, wide: bool, index: Value, *shared: Value) -> None:
                     low = _words(block + 48 + 16 * j, 8, wide)
                 fifth = (high << 4 - j if j < 4 else high >> j - 4) & 0x10101010
                 codes = low >> 4 * (j % 2) & 0x0F0F0F0F | fifth
-                dots = isa().widen(isa().dot2(codes, inputs(j)), 1)
+                dots = isa().dot_words(isa().dot2(codes, inputs(j)), constant(vector(I16, 16), 1))
                 total[j % 2].value = dots.to(F32).fma(scales.lane(j), total[j % 2].value)
     for row, (even, odd) in zip(mine, totals, strict=True):
         (y + row * 4).store((even.value + odd.value).fold())

@@ -1,6 +1,7 @@
 """CPU kernels: vector code, generated from a format's row for this CPU's instruction set."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import astuple, replace
 from functools import cache, partial
 
@@ -11,14 +12,16 @@ from qkernels.codegen.isa import Isa
 from qkernels.codegen.jit import address_of, compile_function
 from qkernels.codegen.threads import LAUNCHER, available_threads
 from qkernels.kernels.cpu import router
-from qkernels.kernels.cpu.digits import unit_of
+from qkernels.kernels.cpu.call import pack
+from qkernels.kernels.cpu.digits import digits_of
 from qkernels.kernels.cpu.dot import Dot
-from qkernels.kernels.cpu.floats import Floats
+from qkernels.kernels.cpu.floats import ByteLayout, Floats
 from qkernels.kernels.cpu.gradient import backward, check_experts
 from qkernels.kernels.cpu.lut import Lut
 from qkernels.kernels.cpu.program import BATCH, generate
 from qkernels.kernels.cpu.scheme import CHUNK, Scheme
-from qkernels.kernels.layout import Kernels, Layout, allocate
+from qkernels.kernels.cpu.words import Words
+from qkernels.kernels.layout import Kernels, Layout, Product, Run, allocate
 
 # Bits of a typical activation that exact mode keeps: some beyond those that the bound needs.
 _PRECISION = {torch.float32: 14, torch.float16: 13, torch.bfloat16: 10}
@@ -30,67 +33,80 @@ _RECORD_BYTES = 2**22
 _HUGE_OUTPUTS = 2**23
 
 
-def scheme_for(layout: Layout, isa: Isa) -> Scheme:
-    table = layout.format.table
+def scheme_for(layout: Layout, isa: Isa, exact: bool) -> type[Scheme]:
+    """The narrowest numbers that hold the format's table."""
     if layout.kernel == "lut":
-        return Lut(layout, isa)
-    return (Dot if isinstance(table, range) or unit_of(table) else Floats)(layout, isa)
+        return Lut
+    if isinstance(layout, ByteLayout):
+        return Floats
+    digits = digits_of(layout.format)
+    if exact and not digits.exact:
+        return Floats
+    # Two products of 8-bit codes overflow the 16 bits in which an unfused dot product adds them.
+    return Dot if digits.top < (256 if isa.fused else 128) else Words
 
 
 @cache
 def _router(isa: Isa) -> Callable[..., int]:
-    return compile_function(router.generate, "router", isa, parameters=16)
+    return compile_function(router.generate, "router", isa, parameters=2)
 
 
 def launcher(layout: Layout, isa: Isa) -> Kernels:
-    scheme = scheme_for(layout, isa)
-    anonymous = replace(layout.format, name="", quantizer="", permuted=False)  # twins share code
-    variant = (layout.kernel, layout.rows, astuple(anonymous))
-    main = compile_function(partial(generate, scheme), variant, isa, parameters=12)
-    cached_activations = _RECORD_BYTES * CHUNK // scheme.record.size
+    @cache
+    def compiled(kind: type[Scheme]) -> tuple[Scheme, Callable[..., int]]:
+        scheme = kind(layout, isa)
+        anonymous = replace(layout.format, name="", quantizer="", permuted=False)  # twins share
+        variant = (kind.__name__, layout.rows, astuple(anonymous))
+        return scheme, compile_function(partial(generate, scheme), variant, isa, parameters=1)
 
-    def batch_of(k: int, precision: int) -> int:
-        return min(BATCH, max(32, cached_activations // (k << bool(precision)) & -32))
+    def plan(product: Product) -> Run:
+        run = _plan(*compiled(scheme_for(layout, isa, product.exact)), product)
+        if product.dtype is torch.float16:
+            return lambda x, *rest: run(x.float(), *rest).half()
+        return run
 
-    def matmul(x: Tensor, data: Tensor, n: int, exact: bool) -> Tensor:
-        dtype, (*leading, k) = x.dtype, x.shape
-        x = (x.float() if dtype is torch.float16 else x).contiguous()
-        m, precision, size = x.numel() // k, _PRECISION[dtype] if exact else 0, x.element_size()
-        y = _output(x, leading, m, n)
-        threads = available_threads() if m * n * k >= _PARALLEL_WORK else 1
-        at_x, at_w, at_y = x.data_ptr(), data.data_ptr(), y.data_ptr()
-        batch = m if m <= 32 else batch_of(k, precision)
-        while m > 0:
-            tokens = m if m < batch else batch
-            if main(at_x, at_w, at_y, 0, 1, size, tokens, n, k, precision, threads, LAUNCHER):
-                raise MemoryError(f"no memory to prepare {batch} tokens of K={k}")
-            m, at_x, at_y = m - batch, at_x + size * batch * k, at_y + size * batch * n
-        return y.half() if dtype is torch.float16 else y
+    return Kernels(plan, partial(backward, layout))
 
-    def gather(
-        x: Tensor, data: Tensor, n: int, exact: bool, ids: Tensor, route: str = ""
-    ) -> Tensor:
-        """Sorting costs next to nothing here, so pairs are grouped unless `route` says not."""
-        dtype, k, count, ids = x.dtype, x.shape[-1], ids.numel(), ids.contiguous()
-        x = (x.float() if dtype is torch.float16 else x).contiguous()
-        y, precision = _output(x, ids.shape, count, n), _PRECISION[dtype] if exact else 0
-        longest = {"gathered": 1, "tiled": scheme.tokens}.get(route) or batch_of(k, precision)
-        threads = available_threads() if count * n * k >= _PARALLEL_WORK else 1
-        status = _router(isa)(
-            *(ids.data_ptr(), count, data.shape[0], data.stride(0), longest, address_of(main)),
-            *(x.data_ptr(), data.data_ptr(), y.data_ptr(), count * k // x.numel()),
-            *(x.element_size(), n, k, precision, threads, LAUNCHER),
+
+def _plan(scheme: Scheme, main: Callable[..., int], product: Product) -> Run:
+    """All that does not depend on the tensors is worked out here, and not in each call."""
+    shape, n, k, m = product.y, product.n, product.x[-1], math.prod(product.y[:-1])
+    size = 2 if product.dtype is torch.bfloat16 else 4
+    precision, share = _PRECISION[product.dtype] * product.exact, m * k // math.prod(product.x)
+    fixed = (share, size, n, k, precision, LAUNCHER)
+    threads = available_threads if m * n * k >= _PARALLEL_WORK else lambda: 1
+    cached = _RECORD_BYTES * CHUNK // scheme.record.size // (k << product.exact)
+    batch = min(BATCH, max(32, cached & -32))
+    batches = [(t * size * k, t * size * n, min(batch, m - t)) for t in range(0, m, batch)]
+    huge, no_memory = m * n >= _HUGE_OUTPUTS, f"no memory to prepare {batch} tokens of K={k}"
+
+    def output(x: Tensor) -> Tensor:
+        return allocate(shape, x.device, x.dtype) if huge else x.new_empty(*shape)
+
+    def matmul(x: Tensor, data: Tensor) -> Tensor:
+        x, y = x.contiguous(), output(x)
+        for to_x, to_y, tokens in batches:
+            at_x, at_y = x.data_ptr() + to_x, y.data_ptr() + to_y
+            if main(pack(at_x, data.data_ptr(), at_y, 0, tokens, threads(), *fixed)):
+                raise MemoryError(no_memory)
+        return y
+
+    if product.experts is None:
+        return matmul
+    # Sorting costs next to nothing here, so pairs are grouped unless the route says not.
+    longest = {"gathered": 1, "tiled": scheme.tokens}.get(product.route, batch)
+    route = _router(scheme.isa)
+
+    def gather(x: Tensor, data: Tensor, ids: Tensor) -> Tensor:
+        x, ids, y = x.contiguous(), ids.contiguous(), output(x)
+        status = route(
+            pack(x.data_ptr(), data.data_ptr(), y.data_ptr(), ids.data_ptr(), m, threads(), *fixed),
+            router.pack(data.shape[0], data.stride(0), longest, address_of(main)),
         )
         if status == router.BAD_EXPERT:
             check_experts(ids, len(data))
         if status:
-            raise MemoryError(f"no memory to prepare {count} tokens of K={k}")
-        return y.half() if dtype is torch.float16 else y
+            raise MemoryError(no_memory)
+        return y
 
-    return Kernels(matmul, gather, partial(backward, layout))
-
-
-def _output(x: Tensor, leading: Sequence[int], m: int, n: int) -> Tensor:
-    if m * n < _HUGE_OUTPUTS:
-        return x.new_empty(*leading, n)
-    return allocate((*leading, n), x.device, x.dtype)
+    return gather

@@ -97,5 +97,4 @@ def prepare(
             (residue + at * 4).store(x.load(start + at, UNIT) * gain)
         for plane in loop(first, first + token.planes.load(I64)):
             record = records + (start // CHUNK * planes + plane) * scheme.record.size
-            for at in loop(0, length, scheme.group):
-                scheme.prepare(residue + at * 4, record, at, exact)
+            scheme.prepare(residue, record, length, exact)

@@ -6,7 +6,7 @@ zero weight adds exactly nothing however large its activation. An uneven table i
 """
 
 import operator
-from collections import defaultdict
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 from itertools import product
@@ -16,10 +16,20 @@ import numpy as np
 import torch
 
 from qkernels.codegen.isa import Isa
-from qkernels.codegen.vector import F32, I8, I32, Value, Variable, constant, loop, vector
+from qkernels.codegen.vector import F32, I8, I16, I32, Value, constant, loop, stack, vector
 from qkernels.formats.row import UNIT
 from qkernels.kernels.cpu.digits import digits_of
-from qkernels.kernels.cpu.scheme import FLOATS, Codes, Scheme, round_off, step_for
+from qkernels.kernels.cpu.scheme import (
+    CHUNK,
+    FLOATS,
+    Scheme,
+    Span,
+    Stream,
+    Sums,
+    accumulate,
+    round_off,
+    step_for,
+)
 from qkernels.kernels.layout import Layout
 
 STEPS = UNIT // 4
@@ -57,11 +67,12 @@ def pieces(bits: int) -> list[list[Piece]]:
     return steps
 
 
-def unpacked(words: Value, k: int, bits: int, isa: Isa) -> Value:
-    """A byte for each code of the step at `k`, from the words of a vector of rows."""
+def unpacked(words: Stream, k: int, bits: int, shift: int = 0) -> Value:
+    """A byte for each code of the step at `k`, shifted left, from the words of a vector of rows."""
 
     def part(piece: Piece) -> Value:
-        word = (words + 4 * piece.word * isa.lanes).load(vector(I32, isa.lanes))
+        word = words.word(piece.word, keep=8 % bits == 0)
+        piece = piece._replace(low=piece.low + shift)
         left = piece.low - piece.at
         return (word << left if left > 0 else word >> -left) & piece.mask
 
@@ -87,91 +98,135 @@ class DotLayout(Layout):
         return elements.reshape(4, -1, self.format.bits).transpose(0, 2, 1)
 
 
-class Dot(Scheme):
-    levels = 127
+class Integers(Scheme):
+    """What the dot products of bytes and of words share."""
+
     parts = 4
-    tokens = 4
+    step_bits: int
 
     def __init__(self, layout: Layout, isa: Isa) -> None:
         super().__init__(layout, isa)
         self.group = self.format.activation_group
-        self.record = self.new_record(quads=(I32, 4))
-        self.digits = digits_of(self.format, isa.fused)
+        self.digits = digits_of(self.format)
         self.start = self.digits.start - self.middle
-        self.operands = self.digits.count
+        self.reach = max(-self.start, self.start + self.digits.top)
+        """The largest magnitude of a weight."""
 
     def vectors(self, tokens: int) -> int:
-        for_sums = 16 if self.isa.lanes == 16 else 8  # half of the registers
-        fit = for_sums // (tokens * self.operands)
-        return 4 if fit >= 4 else 2 if fit >= 2 else 1
+        return 4 if 8 * tokens * self.operands <= self.isa.registers else 2
 
-    def prepare(self, values: Value, record: Value, k: Value, exact: Value) -> None:
-        peaks = Variable(constant(FLOATS, 0))
-        for at in loop(0, self.group, UNIT):
-            peaks.value = peaks.value.max(abs((values + at * 4).load(FLOATS)))
-        step = step_for(peaks.value.fold(Value.max), self.levels)
-        self.record.address(record, "step", k).store(step * (self.digits.unit * self.format.gain))
+    @abstractmethod
+    def store(self, integers: Value, record: Value, k: Value, ahead: int) -> None:
+        """A unit of rounded activations."""
+
+    @abstractmethod
+    def store_bias(self, sums: Value, record: Value, k: Value, ahead: int) -> None:
+        """From the sums of every fourth activation that one bias covers."""
+
+    def prepare(self, values: Value, record: Value, length: Value, exact: Value) -> None:
+        """All steps come first: a group's own chain of latencies would keep the core waiting."""
+        steps, inverses, floats = stack(32), stack(32), vector(F32, CHUNK // self.group)
+        steps.store(constant(floats, 0))
+        for k in loop(0, length, self.group):
+            sizes = (abs((values + (k + at) * 4).load(FLOATS)) for at in range(0, self.group, UNIT))
+            (steps + k // self.group * 4).store(reduce(Value.max, sizes).fold(Value.max))
+        found = step_for(steps.load(floats), self.levels, self.step_bits)
+        steps.store(found)
+        inverses.store(constant(floats, 1) / found)
+        scaled = found * (self.digits.unit * self.format.gain)
+        self.record.address(record, "step", length * 0).store(scaled)
 
         size = max(self.span, UNIT)
-        for at in loop(0, self.group, size):
-            units = [round_off(values + (at + u) * 4, step) for u in range(0, size, UNIT)]
+        for k in loop(0, length, size):
+            step, inverse = ((array + k // self.group * 4).load(F32) for array in (steps, inverses))
+            units = [
+                round_off(values + (k + u) * 4, step, inverse, exact) for u in range(0, size, UNIT)
+            ]
             for u, integers in enumerate(units):
-                self.record.address(record, "quads", k + at, u * UNIT).store(integers.to(I8))
-            for ahead in range(0, size, self.span):
-                lanes = range(ahead, min(ahead + self.span, UNIT))
-                total = reduce(operator.add, units).pick(lanes).fold()
-                bias = total * self.start
-                self.record.address(record, "bias", k + at, ahead).store(bias)
-                if "sum" in self.record:
-                    self.record.address(record, "sum", k + at, ahead).store(total.to(F32))
+                self.store(integers, record, k, u * UNIT)
+            quads = [unit.pick(range(i, i + 4)) for unit in units for i in range(0, UNIT, 4)]
+            for ahead, sums in _sums_of(quads, self.record.span("bias")) if self.start else ():
+                self.store_bias(sums, record, k, ahead)
+            for ahead, sums in _sums_of(quads, self.span) if "sum" in self.record else ():
+                self.record.address(record, "sum", k, ahead).store(sums.fold().to(F32))
 
-    def decode(self, unit: Sequence[Value], k: int, rows: int) -> Sequence[Value]:
-        codes = unpacked(unit[rows], k, self.format.bits, self.isa)
-        if self.digits.tables:
-            tables = (constant(vector(I8, 16), table) for table in self.digits.tables)
-            return [self.isa.lookup(table, codes).view(I32) for table in tables]
-        return [codes] if self.operands == 1 else [codes & 0x0F0F0F0F, codes >> 4 & 0x0F0F0F0F]
+    def digits_at(self, words: Stream, k: int) -> Value:
+        """The bytes of the step at `k` of a unit."""
+        codes = unpacked(words, k, self.format.bits, self.digits.shift)
+        if self.digits.table:
+            return self.isa.lookup(constant(vector(I8, 16), self.digits.table), codes).view(I32)
+        return codes
 
-    def sums(
-        self, codes: Codes, vectors: int, records: Sequence[Value], k: Value, ahead: int
-    ) -> list[list[Value]]:
-        isa, digits = self.isa, self.digits
-        ints = vector(I32, isa.lanes)
-        # Steps that 16-bit sums can take: each adds two products of a digit and an int8.
-        run = self.span if isa.fused else 4 * (32767 // (2 * 127 * (2**digits.width - 1)))
-        totals: dict[tuple[int, int], list[Value]] = defaultdict(list)
-        for first in range(0, self.span, run):
-            partial: dict[tuple[int, int, int], Value] = {}
-            for at in range(first, min(first + run, self.span), 4):
-                for cell, digit, quad in self._products(codes, vectors, records, k, ahead, at):
-                    so_far = partial.get(cell)
-                    if isa.fused:
-                        total = isa.dot4(
-                            constant(ints, 0) if so_far is None else so_far, digit, quad
-                        )
-                    else:
-                        total = isa.dot2(digit, quad)
-                        total = total if so_far is None else so_far + total
-                    partial[cell] = isa.pin(total)
-            for (t, v, d), value in partial.items():
-                times = digits.step << d * digits.width
-                totals[t, v].append(value * times if isa.fused else isa.widen(value, times))
-        if self.start:
-            for (t, _), parts in totals.items():
-                parts.append(constant(ints, self.record.load(records[t], "bias", k, ahead)))
-        tokens = range(len(records))
-        return [[reduce(operator.add, totals[t, v]) for v in range(vectors)] for t in tokens]
+    def broadcast(self, span: Span, t: int, name: str, at: int) -> Value:
+        words = self.record.address(span.records[t], name, span.k)
+        return self.isa.broadcast(words, (span.ahead + at) // self.record.span(name))
 
-    def _products(
-        self, codes: Codes, vectors: int, records: Sequence[Value], k: Value, ahead: int, at: int
-    ) -> Iterator[tuple[tuple[int, int, int], Value, Value]]:
-        """((token, vector, digit), codes, activations) of one step.
+    def biases(self, span: Span, at: int = 0) -> Sums:
+        """What sums start from, so that unsigned digits count as the table's values."""
+        biases = (self.record.load(r, "bias", span.k, span.ahead + at) for r in span.records)
+        starts = [bias.splat(self.isa.lanes) for bias in biases]
+        return {(t, v): start for t, start in enumerate(starts) for v in range(span.vectors)}
+
+
+def _sums_of(quads: list[Value], length: int) -> Iterator[tuple[int, Value]]:
+    for first in range(0, len(quads), length // 4):
+        yield 4 * first, reduce(operator.add, quads[first : first + length // 4])
+
+
+class Dot(Integers):
+    levels = 127
+    operands = 1
+    step_bits = 16
+
+    def __init__(self, layout: Layout, isa: Isa) -> None:
+        super().__init__(layout, isa)
+        self.flipped = isa.signed and self.digits.top > 127
+        self.start += 128 * self.flipped
+        # 16-bit sums may wrap on the way: only the last, with its bias, has to fit.
+        steps = 32767 // (2 * self.levels * self.reach)
+        self.run = self.span if isa.fused else min(self.span, 2 << steps.bit_length())
+        """Weights that are summed without widening."""
+        self.record = self.new_record(quads=(I32, 4), bias=(I32, self.run))
+        if not isa.fused and len(self.format.scale) > 1:
+            self.subscale = self.format.scale[-1]
+
+    def store(self, integers: Value, record: Value, k: Value, ahead: int) -> None:
+        self.record.address(record, "quads", k, ahead).store(integers.to(I8))
+
+    def store_bias(self, sums: Value, record: Value, k: Value, ahead: int) -> None:
+        halves = (sums.pick([0, 2]) + sums.pick([1, 3])) * self.start
+        bias = halves.fold() if self.isa.fused else halves.to(I16)
+        self.record.address(record, "bias", k, ahead).store(bias)
+
+    def decode(self, unit: Sequence[Stream], k: int, rows: int) -> Sequence[Value]:
+        digits = self.digits_at(unit[rows], k)
+        return [(digits.view(I8) ^ -128).view(I32) if self.flipped else digits]
+
+    def sums(self, span: Span) -> list[list[Value]]:
+        isa, totals = self.isa, Sums()
+        zero, ones = constant(vector(I32, isa.lanes), 0), constant(vector(I16, 2 * isa.lanes), 1)
+        for first in range(0, self.span, self.run):
+            sums, steps = self.biases(span, first) if self.start else {}, self._steps(span, first)
+            if isa.fused:
+                for cell, digits, quad in steps:
+                    sums[cell] = isa.pin(isa.dot4(sums.get(cell, zero), digits, quad))
+                return span.table(sums)
+            accumulate(sums, ((cell, isa.dot2(digits, quad)) for cell, digits, quad in steps), isa)
+            times = [span.subscale(v) if self.subscale else ones for v in range(span.vectors)]
+            widened = ((cell, isa.dot_words(s, times[cell[1]])) for cell, s in sums.items())
+            accumulate(totals, widened, isa)
+        return span.table(totals)
+
+    def _steps(self, span: Span, first: int) -> Iterator[tuple[tuple[int, int], Value, Value]]:
+        """((token, vector), digits, activations) of a run.
 
         Each operand is loaded when first needed, in the order that keeps the fewest alive.
         """
-        digits = cache(lambda v: codes(at, v))
-        quad = cache(lambda t: self.record.load(records[t], "quads", k, ahead + at))
-        cells = list(product(range(len(records)), range(vectors)))
-        for t, v in cells if len(records) >= vectors else sorted(cells, key=lambda cell: cell[1]):
-            for d, digit in enumerate(digits(v)):
-                yield (t, v, d), digit, quad(t).splat(self.isa.lanes)
+        tokens = len(span.records)
+        digits = cache(lambda at, v: span.codes(at, v)[0])
+        quad = cache(lambda at, t: self.broadcast(span, t, "quads", at))
+        cells = list(product(range(tokens), range(span.vectors)))
+        if tokens < span.vectors:
+            cells.sort(key=lambda cell: cell[1])
+        for at, (t, v) in product(range(first, first + self.run, 4), cells):
+            yield (t, v), digits(at, v), quad(at, t)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from qkernels.codegen.isa import Isa
-from qkernels.codegen.vector import F32, I8, I16, I32, Value, constant, vector
+from qkernels.codegen.vector import F32, I8, I16, I32, Value, constant, loop, vector
 from qkernels.formats.row import E4M3, UNIT
 from qkernels.kernels.cpu.dot import unpacked
-from qkernels.kernels.cpu.scheme import FLOATS, Codes, Scheme
+from qkernels.kernels.cpu.scheme import FLOATS, Scheme, Span, Stream
 from qkernels.kernels.layout import Layout
 
 
@@ -50,7 +50,6 @@ class Floats(Scheme):
     levels = 0
     parts = 4
     operands = 4
-    tokens = 4
 
     def __init__(self, layout: Layout, isa: Isa) -> None:
         super().__init__(layout, isa)
@@ -60,24 +59,25 @@ class Floats(Scheme):
             raise ValueError(f"the table of {self.format} cannot have an offset or a zero point")
 
     def vectors(self, tokens: int) -> int:
-        return 4 if self.isa.lanes == 16 else 2
+        """With fewer than four sums, each multiply-add would wait for the one before."""
+        return 4 if 8 * tokens < self.isa.registers else 2
 
-    def prepare(self, values: Value, record: Value, k: Value, exact: Value) -> None:
-        self.record.address(record, "x", k).store(values.load(FLOATS))
+    def prepare(self, values: Value, record: Value, length: Value, exact: Value) -> None:
         step = constant(F32, self.format.gain * (E4M3.over_half if self.is_e4m3 else 1))
-        self.record.address(record, "step", k).store(step)
+        for k in loop(0, length, UNIT):
+            self.record.address(record, "x", k).store((values + k * 4).load(FLOATS))
+            self.record.address(record, "step", k).store(step)
 
-    def decode(self, unit: Sequence[Value], k: int, rows: int) -> Sequence[Value]:
+    def decode(self, unit: Sequence[Stream], k: int, rows: int) -> Sequence[Value]:
         if not self.is_e4m3:
-            codes = unpacked(unit[rows], k, self.format.bits, self.isa)
+            codes = unpacked(unit[rows], k, self.format.bits)
             return _looked_up(self.format.table, codes, self.isa)
         lanes = self.isa.lanes
-        pairs = (from_e4m3(unit[rows] + at * lanes, 2 * lanes, self.isa) for at in (k, k + 2))
+        pairs = (from_e4m3(unit[rows].start + at * lanes, 2 * lanes, self.isa) for at in (k, k + 2))
         return [p.pick(range(at, at + lanes)).view(I32) for p in pairs for at in (0, lanes)]
 
-    def sums(
-        self, codes: Codes, vectors: int, records: Sequence[Value], k: Value, ahead: int
-    ) -> list[list[Value]]:
+    def sums(self, span: Span) -> list[list[Value]]:
+        codes, _, vectors, records, k, ahead = span
         totals = [[constant(vector(F32, self.isa.lanes), 0)] * vectors for _ in records]
         for at in range(0, self.span, 4):
             entries = [codes(at, v) for v in range(vectors)]

@@ -23,15 +23,13 @@ from qkernels.codegen.vector import (
     I16,
     I32,
     Value,
-    Variable,
     constant,
     loop,
-    stack,
     vector,
     when,
 )
 from qkernels.formats.row import UNIT
-from qkernels.kernels.cpu.scheme import FLOATS, Codes, Scheme, round_off, step_for
+from qkernels.kernels.cpu.scheme import FLOATS, Scheme, Span, Stream, round_off, step_for
 from qkernels.kernels.layout import Layout
 
 MAX_BITS = 4
@@ -63,10 +61,18 @@ class LutLayout(Layout):
         return np.hstack([part.reshape(4, -1) for part in pairs + odd])
 
 
+def _by_place(x: Value) -> list[Value]:
+    """The first activation of each quad, the second, and so on."""
+    return [x.pick(range(i, UNIT, 4)) for i in range(4)]
+
+
+def _loudness(places: list[Value]) -> Value:
+    return reduce(operator.add, map(abs, places))
+
+
 class Lut(Scheme):
     group = UNIT
     levels = 127 // 4  # so that a table of rounded activations is exact
-    tokens = 4
     operands = 1
 
     def __init__(self, layout: Layout, isa: Isa) -> None:
@@ -76,6 +82,7 @@ class Lut(Scheme):
         self.weights = [0x0201 << p for p in range(0, bits - 1, 2)]
         if bits == 3:
             self.weights += [0x0004, 0x0400]
+        self.gain = (self.format.table[1] - self.format.table[0]) / 2
         self.most = 1 if bits == 1 else min(8, 65535 // (QUADS * 255 * (2**bits - 1)))
         """The largest multiplier of a quad that leaves a span's sum within 16 bits."""
         weights = {f"weights{i}": (I32, 4) for i in range(len(self.weights))}
@@ -84,39 +91,59 @@ class Lut(Scheme):
     def vectors(self, tokens: int) -> int:
         return 4
 
-    def prepare(self, values: Value, record: Value, k: Value, exact: Value) -> None:
-        def loudness(x: Value) -> Value:
-            return reduce(operator.add, (abs(x).pick(range(i, UNIT, 4)) for i in range(4)))
+    def prepare(self, values: Value, record: Value, length: Value, exact: Value) -> None:
+        for k in loop(0, length, UNIT):
+            self._scale(values + k * 4, record, k, exact)
+        for k in loop(0, length, UNIT):
+            self._tabulate(record, k)
 
-        x = values.load(FLOATS)
-        step = Variable(step_for(loudness(x).fold(Value.max), 127 * self.most))
-        scaled = Variable(x * (constant(F32, 1) / step.value))
+    def _scale(self, values: Value, record: Value, k: Value, exact: Value) -> None:
+        """The step, and where the tables will stand, the activations in steps."""
+        x, scaled = values.load(FLOATS), self.record.address(record, "table", k)
         with when(exact):
-            step.value = step_for(abs(x).fold(Value.max), self.levels)
-            scaled.value = round_off(values, step.value).to(F32)
-        times = (loudness(scaled.value) * (1 / 127) + 0.499).rounded().max(1)
-        entries = scaled.value / times.to(F32).pick(lane // 4 for lane in range(UNIT))
+            step = step_for(abs(x).fold(Value.max), self.levels)
+            scaled.store(round_off(values, step, constant(F32, 1) / step, exact).to(F32))
+            self.record.address(record, "step", k).store(step * self.gain)
+        with when(exact ^ 1):
+            step = step_for(_loudness(_by_place(x)).fold(Value.max), 127 * self.most)
+            scaled.store(x * (constant(F32, 1) / step))
+            self.record.address(record, "step", k).store(step * self.gain)
+
+    def _tabulate(self, record: Value, k: Value) -> None:
+        """A lane is a quad."""
+        places = _by_place(self.record.address(record, "table", k).load(FLOATS))
+        times = (_loudness(places) * (1 / 127) + 0.499).rounded().max(1)
         for i, weight in enumerate(self.weights):
             self.record.address(record, f"weights{i}", k).store(times * (weight * 0x10001))
-
-        scratch, whole = stack(4 * UNIT), stack(4 * QUADS)
-        scratch.store(entries)
-        signs = [[1 if c >> i & 1 else -1 for c in range(16)] for i in range(4)]
-        for at in loop(0, UNIT, 4):
-            sums = constant(vector(F32, 16), 0)
-            for i in range(4):
-                sums = constant(sums.type, signs[i]).fma((scratch + (at + i) * 4).load(F32), sums)
-            table = sums.rounded()
-            self.record.address(record, "table", k + at).store((table + 128).to(I8))
-            (whole + at).store(table.lane(15))
+        inverse = constant(places[0].type, 1) / times.to(F32)
+        *others, last = (x * inverse for x in places)
+        sums = [last]  # of codes 8 to 15; the others are their mirror image
+        for x in others:
+            sums = [s - x for s in sums] + [s + x for s in sums]
+        entries = [s.rounded() for s in sums]
+        # Bytes that are not negative add up to a word without a carry.
+        upper = [
+            sum(
+                (e << 8 * i for i, e in enumerate(entries[j : j + 4])),
+                constant(times.type, -0x7F7F7F80),
+            )
+            for j in (0, 4)
+        ]
+        both = (
+            upper[0].pick([j * QUADS + q for q in range(QUADS) for j in (0, 1)], upper[1]).view(I8)
+        )
+        order = (
+            8 * q + c - 8 if c > 7 else 8 * (QUADS + q) + 7 - c
+            for q in range(QUADS)
+            for c in range(16)
+        )
+        self.record.address(record, "table", k).store(both.pick(order, both * -1))
 
         # table[code] = gain * (the planes' signed sum + centre). The centre and the offset go
         # through the tables' own rounded totals, so that a quad of zero weights gives exactly 0.
-        (first, second), planes = self.format.table[:2], 2**self.format.bits - 1
-        gain = (second - first) / 2
-        centre = planes + int((first - self.middle) / gain)
-        self.record.address(record, "step", k).store(step.value * gain)
-        totals = whole.load(vector(I32, QUADS)) * times
+        planes, gain = 2**self.format.bits - 1, self.gain
+        centre = planes + int((self.format.table[0] - self.middle) / gain)
+        totals = entries[-1] * times
         biases = totals * centre - times * (128 * planes)
         for ahead in range(0, UNIT, self.span):
             quads = range(ahead // 4, (ahead + self.span) // 4)
@@ -125,13 +152,11 @@ class Lut(Scheme):
                 total = totals.pick(quads).fold().to(F32) / gain
                 self.record.address(record, "sum", k, ahead).store(total)
 
-    def decode(self, unit: Sequence[Value], k: int, rows: int) -> Sequence[Value]:
-        at = unit[k // 8] + rows * self.layout.rows
-        return [at.load(vector(I32, self.isa.lanes)) >> k % 8 & 0x0F0F0F0F]
+    def decode(self, unit: Sequence[Stream], k: int, rows: int) -> Sequence[Value]:
+        return [unit[k // 8].word(rows) >> k % 8 & 0x0F0F0F0F]
 
-    def sums(
-        self, codes: Codes, vectors: int, records: Sequence[Value], k: Value, ahead: int
-    ) -> list[list[Value]]:
+    def sums(self, span: Span) -> list[list[Value]]:
+        codes, *_, records, k, ahead = span
         isa, bits = self.isa, self.format.bits
         partial = [[constant(vector(I16, 2 * isa.lanes), 0)] * 2 for _ in records]
         for at in range(0, self.span, 4):

@@ -1,5 +1,7 @@
 """`gather_matmul` as one generated function: sort the pairs by expert, and multiply each run."""
 
+import struct
+
 from llvmlite import ir
 
 from qkernels.codegen.threads import parallel
@@ -13,15 +15,18 @@ from qkernels.codegen.vector import (
     call,
     call_at,
     constant,
+    framed,
     function,
     give,
     loop,
     stack,
+    unframed,
     when,
 )
-from qkernels.kernels.cpu.program import OUT_OF_MEMORY
+from qkernels.kernels.cpu.call import OUT_OF_MEMORY, Call
 
 BAD_EXPERT = 2
+pack = struct.Struct("4q").pack
 _RUNS_EACH = 2
 """With so many for each thread, threads take whole runs, and never wait for each other."""
 
@@ -38,14 +43,15 @@ def _take(counters: Value, index: Value) -> Value:
 
 
 def generate() -> ir.Module:
-    """`main(ids, count, experts, stride, longest, product, x, w, y, *rest)`
+    """`main(block, routing)`, for a `Call` whose `pairs` is the expert of each of its m tokens.
 
-    `product` is the address of a function from `program`, and `rest` are its last arguments but
-    for m. A run is up to `longest` pairs of one expert.
+    `routing` holds the number of experts, the bytes of one, the most pairs in a run, and the
+    address of a function from `program`. A run's pairs have one expert.
     """
     module = ir.Module()
-    with function(module, "main", POINTER, *[I64] * 15) as arguments:
-        ids, count, experts, stride, longest, product, *rest, threads, launcher = arguments
+    with function(module, "main", POINTER, POINTER) as (block, routing):
+        c, (experts, stride, longest, product) = Call.at(block), unframed(routing, [I64] * 4)
+        ids, count, threads = c.pairs, c.m, c.threads
         for pair in loop(0, count):
             expert = _at(ids, pair).load(I64)
             with when((expert < 0) | (expert >= experts)):
@@ -72,8 +78,8 @@ def generate() -> ir.Module:
 
         outer = (runs.value >= threads * _RUNS_EACH).where(threads, 1)
         (status := stack(8)).store(constant(I64, 0))
-        shared = (ids, pairs, starts, stride, product, status, threads // outer, launcher, *rest)
-        with parallel(launcher, outer, runs.value, *shared, most=1) as (run, _, *inside):
+        shared = (block, pairs, starts, stride, product, status, threads // outer)
+        with parallel(c.launcher, outer, runs.value, *shared, most=1) as (run, _, *inside):
             _multiply(run, *inside)
         call("free", VOID, places)
         give(status.load(I64))
@@ -81,12 +87,10 @@ def generate() -> ir.Module:
 
 
 def _multiply(run: Value, *shared: Value) -> None:
-    ids, pairs, starts, stride, product, status, threads, launcher, *rest = shared
-    x, w, y, share, size, n, k, precision = rest
-    start = _at(starts, run).load(I64)
+    block, pairs, starts, stride, product, status, threads = shared
+    c, start = Call.at(block), _at(starts, run).load(I64)
     own, m = _at(pairs, start), _at(starts, run + 1).load(I64) - start
-    matrix = w + _at(ids, own.load(I64)).load(I64) * stride
-    sizes = (share, size, m, n, k, precision)
-    failed = call_at(product, I64, x, matrix, y, own, *sizes, threads, launcher)
+    matrix = c.w + _at(c.pairs, own.load(I64)).load(I64) * stride
+    failed = call_at(product, I64, framed(c._replace(w=matrix, pairs=own, m=m, threads=threads)))
     with when(failed > 0):
         status.store(failed)

@@ -14,7 +14,7 @@ from qkernels.kernels.gpu import configs, prefill, program, routing, tuning
 from qkernels.kernels.gpu.configs import Config, Gpu, Problem, routed, token_class
 from qkernels.kernels.gpu.decode import decode
 from qkernels.kernels.gpu.specialise import row_of, tiling_of
-from qkernels.kernels.layout import Kernels, Layout
+from qkernels.kernels.layout import Kernels, Layout, Product, Run
 
 KERNELS = {
     "decode": decode,
@@ -183,15 +183,18 @@ def forget_plans() -> None:
 def launcher(layout: Layout) -> Kernels:
     """Activations are never rounded: on tensor cores the exact result is the fast one too."""
 
-    def matmul(x: Tensor, data: Tensor, n: int, exact: bool) -> Tensor:
-        k = x.shape[-1]
-        return _plain(layout, x.dtype, token_class(x.numel() // k), n, k, x.device)(x, data)
+    def planned(product: Product) -> Run:
+        """Each call looks its plan up, for tuning may have changed it."""
+        dtype, n, k, m = product.dtype, product.n, product.x[-1], math.prod(product.y[:-1])
 
-    def gather(
-        x: Tensor, data: Tensor, n: int, exact: bool, ids: Tensor, route: str = ""
-    ) -> Tensor:
-        problem = routed(layout.format, x.dtype, n, x.shape[-1], ids.numel(), len(data), route)
-        return plan(layout, problem, x.device, len(data), False)(x, data, ids)
+        def matmul(x: Tensor, data: Tensor) -> Tensor:
+            return _plain(layout, dtype, token_class(m), n, k, x.device)(x, data)
+
+        def gather(x: Tensor, data: Tensor, ids: Tensor) -> Tensor:
+            problem = routed(layout.format, dtype, n, k, m, len(data), product.route)
+            return plan(layout, problem, x.device, len(data), False)(x, data, ids)
+
+        return matmul if product.experts is None else gather
 
     def backward(grad: Tensor, data: Tensor, k: int, ids: Tensor | None) -> Tensor:
         n = grad.shape[-1]
@@ -200,4 +203,4 @@ def launcher(layout: Layout) -> Kernels:
             problem = routed(layout.format, grad.dtype, n, k, ids.numel(), len(data))
         return plan(layout, problem, grad.device, len(data), True)(grad, data, ids)
 
-    return Kernels(matmul, gather, backward)
+    return Kernels(planned, backward)

@@ -37,6 +37,7 @@ class TritonLayout(Layout):
     kernel = "triton"
     element = torch.int32
     streams = 1
+    gap = 0
     has_line = True
 
     @staticmethod
