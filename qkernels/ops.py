@@ -25,13 +25,13 @@ def matmul(
     `activations="int8"` first rounds x in groups, as llama.cpp does. A `kernel` other than the
     weight's own repacks the weight for this one call: use `w.pack(kernel)` to keep the result.
     """
-    _check_types(x, w)
+    facts = _facts(x, w, activations)
     if _observed(x):
-        _validate(*_facts(x, w), activations)
+        _validate(*facts)
         exact = activations == "exact"
         return _op(x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[0], exact)
     w = w if kernel is None else w.pack(kernel)
-    return _plan(w.layout, *_facts(x, w), activations)(x, w.data)
+    return _plan(w.layout, facts)(x, w.data)
 
 
 def gather_matmul(
@@ -47,11 +47,10 @@ def gather_matmul(
     `experts` is [T, topk], and x is [T, K] or [T, topk, K]. The result is [T, topk, N]. An index
     out of range raises on a CPU. The Triton kernels give NaN there: a check would synchronise.
     """
-    _check_types(x, w)
     if not isinstance(experts, Tensor) or experts.dtype not in _INDICES:
         given = getattr(experts, "dtype", type(experts).__name__)
         raise TypeError(f"experts must be a torch tensor of integers, not {given}")
-    facts = (*_facts(x, w), activations, experts.shape, experts.device)
+    facts: tuple[Any, ...] = (*_facts(x, w, activations), experts.shape, experts.device)
     if _observed(x) or type(experts) is not Tensor:
         _validate(*facts)
         exact = activations == "exact"
@@ -59,17 +58,15 @@ def gather_matmul(
             x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[1], exact, experts
         )
     w = w if kernel is None else w.pack(kernel)
-    return _plan(w.layout, *facts)(x, w.data, experts.long())
+    return _plan(w.layout, facts)(x, w.data, experts.long())
 
 
-def _check_types(x: Tensor, w: QuantizedWeight) -> None:
+def _facts(x: Tensor, w: QuantizedWeight, activations: str) -> tuple[Any, ...]:
+    """The first arguments of `_validate`."""
     if not isinstance(x, Tensor) or not isinstance(w, QuantizedWeight):
         given = f"{type(x).__name__} and {type(w).__name__}"
         raise TypeError(f"expected a torch tensor and a QuantizedWeight, not {given}")
-
-
-def _facts(x: Tensor, w: QuantizedWeight) -> tuple[Size, torch.dtype, Device, Size, Device]:
-    return x.shape, x.dtype, x.device, w.shape, w.data.device
+    return x.shape, x.dtype, x.device, w.shape, w.data.device, activations
 
 
 def _validate(
@@ -123,8 +120,8 @@ def _orders(layout: Layout, data: Tensor, k: int, experts: Tensor | None) -> Ten
 
 
 @lru_cache(maxsize=4096)
-def _plan(layout: Layout, *facts: Any) -> Run:
-    """For `_validate`'s arguments. On a small layer, checking them would outlast the kernel."""
+def _plan(layout: Layout, facts: tuple[Any, ...]) -> Run:
+    """Facts are checked once: on a small layer, that takes longer than the kernel."""
     _validate(*facts)
     x, dtype, _, w, _, activations, *routing = facts
     product = Product(x, dtype, w[-2], activations == "exact", *routing[:1])
@@ -144,21 +141,22 @@ def _plan(layout: Layout, *facts: Any) -> Run:
 
 
 @lru_cache(maxsize=1024)
-def _layout(format: str, kernel: str, device_type: str, n: int, k: int) -> tuple[Layout, int]:
-    layout = layout_for(get_format(format), kernel, device_type)
+def _holding(
+    format: str,
+    kernel: str,
+    device: Device,
+    dtype: torch.dtype,
+    data: Size,
+    n: int,
+    k: int,
+    stacked: bool,
+) -> tuple[Layout, tuple[int, ...]]:
+    """The layout and shape of the weight in some bytes. A traced graph has nothing else."""
+    layout, experts = layout_for(get_format(format), kernel, device.type), data[:stacked]
     layout.format.check_k(k)
-    return layout, layout.nbytes(n, k)
-
-
-def _weight(
-    data: Tensor, format: str, kernel: str, n: int, k: int, stacked: bool
-) -> QuantizedWeight:
-    """A traced graph reaches the ops without `matmul`."""
-    layout, nbytes = _layout(format, kernel, data.device.type, n, k)
-    experts = data.shape[0] if stacked else 1
-    if data.dtype != torch.uint8 or data.shape != (experts, nbytes):
+    if dtype != torch.uint8 or data != (*(experts or [1]), layout.nbytes(n, k)):
         raise ValueError(f"these bytes are not a {n}x{k} {format} weight in the {kernel} layout")
-    return QuantizedWeight(data.contiguous(), layout, (experts, n, k) if stacked else (n, k))
+    return layout, (*experts, n, k)
 
 
 @torch.library.custom_op("qkernels::matmul", mutates_args=())
@@ -172,12 +170,18 @@ def _op(
     exact: bool,
     experts: Tensor | None = None,
 ) -> Tensor:
-    w = _weight(data, format, layout, n, x.shape[-1], experts is not None)
-    w, activations = w.pack(kernel), "exact" if exact else "int8"
+    k, activations = x.shape[-1], "exact" if exact else "int8"
+    held, shape = _holding(
+        format, layout, data.device, data.dtype, data.shape, n, k, experts is not None
+    )
+    data = data.contiguous()
+    if kernel != layout:
+        w = QuantizedWeight(data, held, shape).pack(kernel)
+        data, held = w.data, w.layout
+    facts = (x.shape, x.dtype, x.device, shape, data.device, activations)
     if experts is None:
-        return _plan(w.layout, *_facts(x, w), activations)(x, w.data)
-    run = _plan(w.layout, *_facts(x, w), activations, experts.shape, experts.device)
-    return run(x, w.data, experts.long())
+        return _plan(held, facts)(x, data)
+    return _plan(held, (*facts, experts.shape, experts.device))(x, data, experts.long())
 
 
 @_op.register_fake
@@ -210,7 +214,8 @@ def _backward_op(
     grad: Tensor, data: Tensor, format: str, layout: str, k: int, experts: Tensor | None = None
 ) -> Tensor:
     """`grad @ w.dequantize()`, for each row of grad. Rounding x counts as the identity."""
-    w = _weight(data, format, layout, grad.shape[-1], k, experts is not None)
+    facts = (data.device, data.dtype, data.shape, grad.shape[-1], k, experts is not None)
+    w = QuantizedWeight(data.contiguous(), *_holding(format, layout, *facts))
     if not grad.numel():
         return grad.new_zeros((*grad.shape[:-1], k))
     experts = None if experts is None else experts.long()

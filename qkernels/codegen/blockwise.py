@@ -25,7 +25,7 @@ def blockwise(
         module = ir.Module()
         with function(module, "main", *[I64] * 3, *[POINTER] * len(sizes)) as arguments:
             count, threads, launcher, *arrays = arguments
-            with parallel(launcher, threads, count, *arrays) as (block, _, *starts):
+            with parallel(launcher, threads, count, *arrays) as (block, *starts):
                 body(*(start + block * size for start, size in zip(starts, sizes, strict=True)))
         return module
 

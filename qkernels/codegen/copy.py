@@ -35,7 +35,7 @@ def _generate(size: int) -> ir.Module:
     module = ir.Module()
     with (
         function(module, "main", *[I64] * 9, *[POINTER] * 4) as (launcher, threads, *arguments),
-        parallel(launcher, threads, *arguments) as (a, _, *shared),
+        parallel(launcher, threads, *arguments) as (a, *shared),
     ):
         _tiles(ir.IntType(8 * size), a, *shared)
     return module

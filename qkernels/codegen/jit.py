@@ -18,6 +18,10 @@ from qkernels.codegen.isa import Isa
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit it held, by a thread that it lacks
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 # Read now, so that an edit made later cannot put this process's code under the new key.
 _PACKAGE = Path(__file__).parents[1]

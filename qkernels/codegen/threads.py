@@ -1,6 +1,7 @@
 """Parallel loops in generated code, on torch's own OpenMP pool: a second pool would fight it."""
 
 import ctypes
+import multiprocessing
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +30,9 @@ from qkernels.codegen.vector import (
 # A look-up in torch's extension also searches the libraries that it links.
 _gomp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
 LAUNCHER = ctypes.cast(_gomp_parallel, ctypes.c_void_p).value or 0
-_usable = bool(LAUNCHER)
+# GNU OpenMP hangs in a forked child, also in one that imports this only afterwards.
+_forked = multiprocessing.parent_process() and multiprocessing.get_start_method(True) == "fork"
+_usable = bool(LAUNCHER) and not _forked
 
 
 def _leave_pool() -> None:
@@ -37,7 +40,7 @@ def _leave_pool() -> None:
     _usable = False
 
 
-if hasattr(os, "register_at_fork"):  # GNU OpenMP hangs in a forked child
+if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_pool)
 
 
@@ -50,15 +53,15 @@ def _take(counter: Value, amount: Value | int) -> Value:
 
 
 @contextmanager
-def parallel(
+def team(
     launcher: Value,
     threads: Value,
     count: Value,
     *shared: Value,
     least: Value | int = 1,
     most: int = 2**62,
-) -> Iterator[tuple[Value, ...]]:
-    """Run the body for each index below `count`. Gives (index, worker, *shared).
+) -> Iterator[tuple[Iterator[Value], Value, list[Value]]]:
+    """Run the body on each worker. Gives (its indices below `count`, its number, `shared`).
 
     The body becomes a function of its own, so it may use only the values given to it here.
     Workers take runs of indices as they come free: a core that is slow or late holds up nobody.
@@ -71,17 +74,30 @@ def parallel(
     name = module.get_unique_name("worker")
     with function(module, name, POINTER) as (state,):
         total, workers, fewest, *inside = unframed(state + 16, (v.type for v in captured[2:]))
-        worker, end = _take(state, 1), Variable(constant(I64, 0))
-        with as_long_as(lambda: end.value < total):
-            left = (total - _take(state + 8, 0)).max(0)
-            run = (left // (workers * 3 - 2)).min(most).max(fewest).max(1)
-            first = _take(state + 8, run)
-            end.value = first + run
-            for index in loop(first, end.value.min(total)):
-                yield index, worker, *inside
+
+        def indices() -> Iterator[Value]:
+            end = Variable(constant(I64, 0))
+            with as_long_as(lambda: end.value < total):
+                left = (total - _take(state + 8, 0)).max(0)
+                run = (left // (workers * 3 - 2)).min(most).max(fewest)
+                first = _take(state + 8, run)
+                end.value = first + run
+                yield from loop(first, end.value.min(total))
+
+        yield indices(), _take(state, 1), inside
 
     with when(threads < 2):
         call(name, I64, frame)
     with when(threads > 1):
         body = Value(emit().bitcast(module.globals[name], POINTER))
         call_at(launcher, VOID, body, frame, threads.to(I32), constant(I32, 0))
+
+
+@contextmanager
+def parallel(
+    launcher: Value, threads: Value, count: Value, *shared: Value, most: int = 2**62
+) -> Iterator[tuple[Value, ...]]:
+    """As `team`, with a body for each index. Gives (index, *shared)."""
+    with team(launcher, threads, count, *shared, most=most) as (indices, _, inside):
+        for index in indices:
+            yield index, *inside

@@ -47,7 +47,7 @@ def _compiled() -> Callable[..., int]:
         module = ir.Module()
         with (
             function(module, "main", *[I64] * 4, *[POINTER] * 3) as (launcher, threads, *arguments),
-            parallel(launcher, threads, *arguments) as (index, _, *shared),
+            parallel(launcher, threads, *arguments) as (index, *shared),
         ):
             _columns(index, *shared)
         return module

@@ -28,7 +28,7 @@ def looped(body: Callable[..., None], tensors: int) -> ir.Module:
     module = ir.Module()
     with (
         function(module, "main", *[I64] * 5, *[POINTER] * tensors) as (go, threads, count, *rest),
-        parallel(go, threads, count, *rest) as (index, _, *shared),
+        parallel(go, threads, count, *rest) as (index, *shared),
     ):
         body(index, *shared)
     return module

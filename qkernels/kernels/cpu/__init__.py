@@ -26,7 +26,7 @@ from qkernels.kernels.layout import Kernels, Layout, Product, Run, allocate
 # Bits of a typical activation that exact mode keeps: some beyond those that the bound needs.
 _PRECISION = {torch.float32: 14, torch.float16: 13, torch.bfloat16: 10}
 # Below this many multiply-adds, a second thread costs more than it brings.
-_PARALLEL_WORK = 2**18
+_PARALLEL_WORK = 400_000
 # Every strip reads all the prepared tokens, so a batch of them has to stay in the cache.
 _RECORD_BYTES = 2**22
 # From this size malloc maps fresh pages for every output, and faulting them in takes real time.

@@ -40,7 +40,7 @@ def _probe(body: Callable[[Value, Value], Value], variant: object, isa: Isa) -> 
                 threads,
                 go,
             ),
-            parallel(go, threads, n, *pointers) as (piece, _, data, totals),
+            parallel(go, threads, n, *pointers) as (piece, data, totals),
         ):
             (totals + piece * 4).store(body(data, piece).fold())
         return module

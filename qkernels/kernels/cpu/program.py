@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from qkernels.codegen.threads import parallel
+from qkernels.codegen.threads import parallel, team
 from qkernels.codegen.vector import (
     F32,
     I64,
@@ -31,7 +31,10 @@ from qkernels.kernels.cpu.tiles import tile
 
 BATCH = 256
 """The most tokens in one call. It bounds the workspace."""
-_PARALLEL_ACTIVATIONS = 32768
+_PARALLEL_ACTIVATIONS = 2**17
+"""Up to so many over all workers, each prepares its own: fetching from another core is slower."""
+_PAGE = 4096
+"""Between two workers' memory, or a core's prefetcher would take its neighbour's lines."""
 _RUN_WORK = 2**19
 """Multiply-adds in a worker's shortest run: a shorter one ends before prefetching takes hold."""
 
@@ -42,40 +45,55 @@ class _Workspace(NamedTuple):
     """How many there are, over all tokens."""
     records: Value
     sums: Value
-    """float32 [worker][plane][row of a strip]"""
+    """float32 [plane][row of a strip]"""
 
 
 def generate(scheme: Scheme) -> ir.Module:
     """`main(block)`, for a block that holds a `Call`."""
     module, rows = ir.Module(), scheme.layout.rows
+    with function(module, "prepare", I64, POINTER, POINTER, I64, POINTER) as (t, block, *rest):
+        c, (tokens, planes, records) = Call.at(block), rest
+        prepare(scheme, _input(t, c), c.k, c.precision > 0, Token(tokens, t), records, planes)
+
     with function(module, "main", POINTER) as (block,):
         c, tokens = Call.at(block), stack(BATCH * Token.SIZE)
-        helpers = (c.m * c.k > _PARALLEL_ACTIVATIONS).where(c.threads, 1)
-
-        with parallel(c.launcher, helpers, c.m, block, tokens) as (t, _, *shared):
-            _survey(scheme, t, *shared)
+        together = c.m * c.k * c.threads > _PARALLEL_ACTIVATIONS
+        helpers = together.where(c.threads, 1)
+        with parallel(c.launcher, helpers, c.m, block, tokens) as job:
+            _survey(scheme, *job)
         count = Variable(constant(I64, 0))
         for t in loop(0, c.m):
             Token(tokens, t).first_plane.store(count.value)
             count.value += Token(tokens, t).planes.load(I64)
         planes = count.value
 
-        sums_size = c.threads * planes * (4 * rows)
         records_size = (c.k + CHUNK - 1) // CHUNK * planes * scheme.record.size
-        memory = call("malloc", POINTER, sums_size + records_size + 64)
+        common = together.where(records_size, 0)
+        room = planes * (4 * rows) + records_size - common + _PAGE & -64
+        memory = call("malloc", POINTER, c.threads * room + common + 64)
         with when(memory.address().equals(0)):
             give(OUT_OF_MEMORY)
-        sums = memory + (memory.address() * -1 & 63)
-        space = _Workspace(tokens, planes, sums + sums_size, sums)
+        rooms = memory + (memory.address() * -1 & 63)
+        shared = [block, tokens, planes, rooms + c.threads * room]
+        with when(together), parallel(c.launcher, c.threads, c.m, *shared) as job:
+            call("prepare", I64, *job)
 
-        with parallel(c.launcher, helpers, c.m, block, *space) as (t, _, own, *shared):
-            _prepare(scheme, t, Call.at(own), _Workspace(*shared))
         strips, least = (c.n + rows - 1) // rows, constant(I64, _RUN_WORK // rows) // (c.k * c.m)
-        with parallel(c.launcher, c.threads, strips, block, *space, least=least + 1) as job:
-            strip, worker, own, *shared = job
-            _strip(scheme, strip, worker, Call.at(own), _Workspace(*shared))
+        shared += [together, rooms, room]
+        with team(c.launcher, c.threads, strips, *shared, least=least + 1) as worker:
+            _work(scheme, *worker)
         call("free", VOID, memory)
     return module
+
+
+def _work(scheme: Scheme, strips: Iterator[Value], worker: Value, shared: list[Value]) -> None:
+    block, tokens, planes, common, together, rooms, room = shared
+    c, sums = Call.at(block), rooms + worker * room
+    records = together.where(common, sums + planes * (4 * scheme.layout.rows))
+    for t in loop(0, together.where(constant(I64, 0), c.m)):
+        call("prepare", I64, t, block, tokens, planes, records)
+    for strip in strips:
+        _strip(scheme, strip, c, _Workspace(tokens, planes, records, sums))
 
 
 def _input(t: Value, c: Call) -> Row:
@@ -87,16 +105,10 @@ def _survey(scheme: Scheme, t: Value, block: Value, tokens: Value) -> None:
     survey(scheme, _input(t, c), c.k, c.precision, Token(tokens, t))
 
 
-def _prepare(scheme: Scheme, t: Value, c: Call, space: _Workspace) -> None:
-    token = Token(space.tokens, t)
-    prepare(scheme, _input(t, c), c.k, c.precision > 0, token, space.records, space.planes)
-
-
-def _strip(scheme: Scheme, strip: Value, worker: Value, c: Call, space: _Workspace) -> None:
+def _strip(scheme: Scheme, strip: Value, c: Call, space: _Workspace) -> None:
     """K is never split between workers, so the bits do not depend on how many there are."""
-    rows, planes = scheme.layout.rows, space.planes
+    rows, planes, sums = scheme.layout.rows, space.planes, space.sums
     strips, row_of_sums, size = (c.n + rows - 1) // rows, vector(F32, rows), 4 * rows
-    sums = space.sums + worker * planes * size
     for plane in loop(0, planes):
         (sums + plane * size).store(constant(row_of_sums, 0))
     _multiply(scheme, strip, c, space.records, planes, sums)
@@ -129,10 +141,9 @@ def _multiply(
             packed = Packed.of(scheme, c.w, strips, c.k, strip * c.k + start)
             yield packed, (c.k - start).min(CHUNK), records + start // CHUNK * planes * size
 
+    many = planes >= scheme.panel_from
     for shared in (False, True):
-        with when(
-            planes >= scheme.panel_from if shared else (planes < scheme.panel_from) & (in_tiles > 0)
-        ):
+        with when(many if shared else (many ^ 1) & (in_tiles > 0)):
             for packed, length, first in chunks():
                 source = Panel(packed, length) if shared else packed
                 for p in loop(0, in_tiles, full):

@@ -79,7 +79,7 @@ def generate() -> ir.Module:
         outer = (runs.value >= threads * _RUNS_EACH).where(threads, 1)
         (status := stack(8)).store(constant(I64, 0))
         shared = (block, pairs, starts, stride, product, status, threads // outer)
-        with parallel(c.launcher, outer, runs.value, *shared, most=1) as (run, _, *inside):
+        with parallel(c.launcher, outer, runs.value, *shared, most=1) as (run, *inside):
             _multiply(run, *inside)
         call("free", VOID, places)
         give(status.load(I64))
