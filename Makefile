@@ -22,12 +22,15 @@ UNKNOWN := $(filter-out $(OPTIONS) DRY_RUN FORCE PYTHON VENV FOR_PYTHON,\
 	$(foreach name,$(.VARIABLES),$(if $(call given,$(name)),$(name))))
 $(if $(UNKNOWN),$(error unknown variable $(UNKNOWN); the known are $(OPTIONS) DRY_RUN FORCE))
 
-.PHONY: figures report campaign merge bundle test test-all lab setup peers lock
+.PHONY: figures targets report campaign merge bundle test test-all lab setup peers lock
 .NOTPARALLEL:
 
 figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
 	@$(BIN)/qkernels figures $(CHOICE) $(call option,DEVICE,device) $(call option,SHAPES,shapes) \
 		$(call flag,DRY_RUN,dry-run) $(call flag,FORCE,force)
+
+targets:
+	@$(MAKE) --no-print-directory figures STUDY=cpu_race
 
 report: $(VENV)/.installed
 	@$(BIN)/qkernels report $(CHOICE)

@@ -5,6 +5,7 @@ from qkernels.bench.compiling import machine_code
 from qkernels.bench.contender import Bound, Contender, Unsupported
 from qkernels.bench.supervisor import measure
 from qkernels.bench.tuner import tune
+from qkernels.bench.waits import waits
 from qkernels.bench.workload import Workload
 
 __all__ = [
@@ -17,4 +18,5 @@ __all__ = [
     "machine_code",
     "measure",
     "tune",
+    "waits",
 ]

@@ -23,7 +23,7 @@ class Entry:
 
 def entries(
     contenders: Iterable[str | Contender],
-    formats: Iterable[str],
+    formats: Iterable[str | Format],
     m: Iterable[int],
     dtype: str = "float32",
 ) -> list[Entry]:

@@ -97,6 +97,7 @@ CONTENDERS = {
         _ours("dot", "dot", "int8"),
         _ours("lut", "lut", "int8"),
         _ours("dot-exact", "dot", "exact"),
+        _ours("lut-exact", "lut", "exact"),
         _ours("triton", "triton", "exact"),
         Contender("triton-untuned", _untuned, devices=_GPUS, ours=True),
         *(contender for module in _PEERS + _EXHIBITS for contender in module.CONTENDERS),

@@ -21,6 +21,7 @@ from qkernels.bench.limits import Limits
 from qkernels.bench.machine import Machine, describe, free_bytes, versions
 from qkernels.bench.preparing import prepare_triton
 from qkernels.bench.race import Watch, race
+from qkernels.bench.waits import Wait
 from qkernels.bench.workload import Workload
 
 MOST_IN_A_RACE = 10
@@ -47,6 +48,7 @@ class Measurement:
     conversions: tuple[Conversion, ...] = ()
     experts: int = 0
     topk: int = 1
+    waits: tuple[Wait, ...] = ()
 
 
 def check_memory(workload: Workload, device: str, m: int, weight_bytes: float) -> None:

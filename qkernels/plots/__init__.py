@@ -1,10 +1,11 @@
 """Results in; figures, tables and sentences out. Nothing here measures."""
 
 from qkernels.plots.formats import frontier, time_against_error, time_by_format
+from qkernels.plots.goals import Target, speedup_by_share, targets
 from qkernels.plots.latency import latency_by_bits
 from qkernels.plots.panels import by_shape, conditions_of
 from qkernels.plots.roofline import roofline
-from qkernels.plots.style import save
+from qkernels.plots.style import save, with_threads
 from qkernels.plots.summaries import (
     cases,
     conditions,
@@ -16,13 +17,13 @@ from qkernels.plots.summaries import (
     show,
     span,
     speedups,
-    targets,
 )
 from qkernels.plots.sweep import crossover, speedup_by_tokens
 from qkernels.plots.tokens import time_by_tokens
 from qkernels.plots.winners import winners
 
 __all__ = [
+    "Target",
     "by_shape",
     "cases",
     "conditions",
@@ -39,6 +40,7 @@ __all__ = [
     "save",
     "show",
     "span",
+    "speedup_by_share",
     "speedup_by_tokens",
     "speedups",
     "targets",
@@ -46,4 +48,5 @@ __all__ = [
     "time_by_format",
     "time_by_tokens",
     "winners",
+    "with_threads",
 ]

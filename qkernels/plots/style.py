@@ -23,6 +23,7 @@ SERIES = {  # label, colour, marker
     "dot": ("qkernels dot product", _PALETTE[0], "o"),
     "lut": ("qkernels table lookup", _PALETTE[2], "^"),
     "dot-exact": ("qkernels exact", _PALETTE[9], "P"),
+    "lut-exact": ("qkernels table lookup, exact", _PALETTE[8], "X"),
     "triton": ("qkernels Triton", _PALETTE[0], "o"),
     "onnxruntime": ("ONNX Runtime", _PALETTE[1], "v"),
     "onnxruntime-exact": ("ONNX Runtime exact", _PALETTE[7], "<"),

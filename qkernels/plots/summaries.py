@@ -28,18 +28,6 @@ def headline(sentences: Iterable[str], place: Path) -> HTML:
     return HTML(f"<p><b>{escape(text)}</b></p>")
 
 
-def targets(rows: Iterable[tuple[str, float, pd.Series]], at_most: bool = False) -> HTML:
-    """(what, goal, the value of each case). One without cases is left out."""
-    shown = []
-    for what, goal, values in rows:
-        if len(values := values.dropna()):
-            worst, met = (
-                (values.max(), values <= goal) if at_most else (values.min(), values >= goal)
-            )
-            shown.append((what, f"{goal:g}", f"{worst:.2f}", f"{met.sum()} of {len(met)}"))
-    return show(pd.DataFrame(shown, columns=["case", "target", "worst", "met in"]))
-
-
 def span(values: pd.Series, pattern: str) -> str:
     low, high = pattern.format(values.min()), pattern.format(values.max())
     return low if low == high else f"{low} to {high}"

@@ -19,6 +19,8 @@ SCHEMA = 1
 RESULTS = "results.json"
 FINDING = "finding.txt"
 """A report's lead, for the index."""
+TARGETS = "targets.txt"
+"""A report's table of targets, for the terminal."""
 _PACKAGE = Path(__file__).parents[1]
 _NOT_MEASURING = ("plots", "results", "runner")
 

@@ -83,6 +83,7 @@ def _rows(machine: str, record: Record) -> Iterator[dict[str, Any]]:
         "versions": ", ".join(f"{name} {version}" for name, version in done.versions.items()),
         "created": record.created,
         "source": record.source,
+        "waits": list(map(asdict, done.waits)),
     }
     conversions = {conversion.format: asdict(conversion) for conversion in done.conversions}
     for number, race in enumerate(done.races):

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from qkernels.bench.exhibits.forms import INTERPRETING
 from qkernels.bench.machine import describe, unseen_gpu
-from qkernels.results.store import RESULTS, ResultsError, merge
+from qkernels.results.store import RESULTS, TARGETS, ResultsError, merge
 from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.jobs import Job, plan
@@ -102,6 +102,8 @@ def _finish(places: dict[Path, Study], failures: list[str]) -> None:
     for place, report in reports.items():
         try:
             typer.echo(f"wrote {os.path.relpath(report.result())}")
+            if (place / TARGETS).exists():
+                typer.echo((place / TARGETS).read_text("utf-8"))
         except NotebookFailed as error:
             failures.append(f"the report in {os.path.relpath(place)}: {error}")
     for outputs in {place.parents[1] for place in places}:
@@ -127,9 +129,11 @@ def figures(
     """Measure what is not yet measured, then draw the figures and write the reports."""
     with _refusing():
         studies = _studies(study, profile, more, device=device, shapes=shapes, name=name)
-        jobs = _jobs(studies)
+        jobs = _jobs([chosen for chosen in studies if study or not chosen.on_request])
         if study and not jobs:
-            raise ParamsError("device", unseen_gpu() or f"{study} needs a GPU", COMMAND_LINE)
+            cause = unseen_gpu() or f"{study} needs a GPU"
+            cause = f"{study} runs on a CPU" if studies[0].needs_cpu else cause
+            raise ParamsError("device", cause, COMMAND_LINE)
     if advice := unseen_gpu():
         _warn(advice)
     to_run = [force or not job.records() for job in jobs]

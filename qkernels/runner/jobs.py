@@ -57,6 +57,8 @@ def _devices(study: Study) -> list[object]:
     found: list[object] = [
         d for name in names for d in words.get(str(name).strip().lower(), [name])
     ]
+    if study.needs_cpu:
+        return [device for device in found if not str(device).strip().lower().startswith("cuda")]
     if study.needs_gpu and not INTERPRETING:
         return [device for device in found if str(device).strip().lower() != "cpu"]
     return found

@@ -122,6 +122,8 @@ class Params(_Strict):
     formats: Many[FormatName] = []
     paper_formats: Many[FormatName] = []
     exact_formats: Many[FormatName] = []
+    batch_formats: Many[FormatName] = []
+    any_shape: bool = False
     contenders: Some[ContenderName] | None = None
     without: Many[ContenderName] = []
     dtypes: Some[Literal["float16", "bfloat16", "float32"]] = ["float16"]
@@ -246,12 +248,12 @@ class Params(_Strict):
         """A study with `topk` is one of experts."""
         if "topk" in self.model_fields_set:
             return workload if workload.experts else workload.as_stack(self.experts, self.topk)
-        if workload.experts:
+        if workload.experts and not self.any_shape:
             raise ValueError(f"{workload} is a stack of experts, and this study takes matrices")
         return workload
 
     def _check_blocks(self, workload: Workload) -> None:
-        if workload.path or workload.experts:
+        if workload.path or workload.experts or self.any_shape:
             return
         # Only `bit_scaling` adds formats by these keys. The survey's exact ones are of `formats`.
         more = ("paper_formats", "exact_formats")

@@ -58,6 +58,8 @@ class Study:
     sources: dict[str, str]
     """Where each value was set."""
     profiles: list[str]
+    on_request: bool = False
+    """Whether it is measured only when it is named."""
 
     @classmethod
     def load(cls, root: Path, name: str, profile: str, overrides: Mapping[str, Any]) -> "Study":
@@ -72,6 +74,8 @@ class Study:
 
         top = _mapping(parse_yaml((root / file).read_bytes(), file), "top level", file)
         listed = _mapping(top.pop("profiles", None), "profiles", file)
+        if not isinstance(on_request := top.pop("on_request", False), bool):
+            raise ParamsError("on_request", f"expected true or false, not {on_request!r}", file)
         profiles = {"default": dict[str, Any]()} | {
             p: _mapping(v, f"profiles.{p}", file) for p, v in listed.items()
         }
@@ -88,11 +92,15 @@ class Study:
             for key, value in layers.get(source, overrides).items():
                 both = isinstance(value, dict) and isinstance(values[key], dict)
                 values[key], sources[key] = values[key] | value if both else value, source
-        return cls(name, notebook, values, sources, list(profiles))
+        return cls(name, notebook, values, sources, list(profiles), on_request)
 
     @property
     def needs_gpu(self) -> bool:
         return bool(_defaults(self.notebook).get("device") == "gpus")
+
+    @property
+    def needs_cpu(self) -> bool:
+        return bool(_defaults(self.notebook).get("device") == "cpu")
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
