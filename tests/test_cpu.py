@@ -2,8 +2,11 @@
 
 import multiprocessing
 import re
+import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -22,7 +25,7 @@ from qkernels.kernels.cpu import probes
 from qkernels.kernels.cpu.dot import DotLayout
 from qkernels.kernels.cpu.lut import LutLayout
 from qkernels.kernels.cpu.program import generate
-from qkernels.kernels.layout import Product
+from qkernels.kernels.layout import GAP_FROM, Product
 
 
 class StandIn(Isa):
@@ -88,6 +91,7 @@ def test_compiles_to_vector_code_for_other_cpus(isa, kind, instruction):
 @pytest.mark.parametrize("kernel", ["dot", "lut"])
 @pytest.mark.parametrize("activations", MODES)
 def test_the_same_bits_on_any_threads_from_any_thread(kernel, activations):
+    """Two and three threads each prepare all these tokens, and seven share the work."""
     w, x = qk.random_weight((1001, 1024), "q4_0", kernel=kernel), torch.randn(37, 1024)
     torch.set_num_threads(1)
     expected = qk.matmul(x, w, activations=activations)
@@ -100,16 +104,89 @@ def test_the_same_bits_on_any_threads_from_any_thread(kernel, activations):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_runs_in_a_forked_child():
+def test_runs_in_a_forked_child_although_another_thread_was_compiling():
     torch.set_num_threads(2)
     w, x = qk.random_weight((1024, 1024), "q4_0"), torch.randn(2, 1024)
     expected = qk.matmul(x, w)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(qk.matmul(x, w).tolist() != expected.tolist()), daemon=True
-    )
+
+    def in_the_child():
+        run = cpu.launcher(w.layout, host_isa()).plan(Product(x.shape, x.dtype, 1024, True))
+        sys.exit(run(x, w.data).tolist() != expected.tolist())
+
+    jit._lock.acquire()
+    threading.Timer(0.2, jit._lock.release).start()
+    child = multiprocessing.get_context("fork").Process(target=in_the_child, daemon=True)
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+WORKER = """
+import multiprocessing, sys, torch
+
+def work():
+    import qkernels as qk
+    from qkernels.codegen.threads import available_threads
+    torch.set_num_threads(1)  # torch's own parallel operations hang after a fork
+    w = qk.from_ggml(torch.tensor([0, 0x3C] + [0x99] * 16).byte().repeat(1024, 32), "q4_0")
+    torch.set_num_threads(2)
+    print(set(qk.matmul(torch.ones(1, 1024), w)[0].round().tolist()), available_threads())
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    torch.ones(2**20).sum()  # starts the pool
+    child = multiprocessing.get_context(sys.argv[1]).Process(target=work, daemon=True)
+    child.start()
+    child.join(60)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.parametrize(("method", "threads"), [("fork", 1), ("spawn", 2)])
+def test_runs_in_a_worker_that_is_the_first_to_import_it(method, threads, tmp_path):
+    (script := tmp_path / "worker.py").write_text(WORKER)
+    output = subprocess.check_output([sys.executable, script, method], text=True)
+    assert output == f"{{1024.0}} {threads}\n"
+
+
+@pytest.mark.parametrize("kernel", ["dot", "lut"])
+@pytest.mark.parametrize("strips", [-1, 0, 1])
+def test_weights_on_either_side_of_the_size_with_gaps(kernel, strips):
+    n = GAP_FROM // (1024 * 9 // 16) // 64 * 64 + 64 * strips
+    blocks = qk.random_weight((n, 1024), "q4_0", kernel="triton").to_ggml()
+    w, x = qk.from_ggml(blocks, "q4_0", kernel=kernel), torch.randn(2, 1024)
+    assert (w.nbytes > blocks.nbytes) == (strips > 0)
+    assert torch.equal(w.to_ggml(), blocks)
+    assert_within_bound(qk.matmul(x, w), x, w)
+
+
+@pytest.mark.parametrize(
+    ("table", "kinds"),
+    [
+        ([-3, -1, 0, 100], "Dot Dot"),
+        ([-900, -1, 2, 1000], "Words Words"),
+        ([-1000, -999.96875, 1 / 32, 1000], "Words Words"),
+        ([-1, -0.3, 0, 0.7], "Floats Words"),
+    ],
+)
+def test_a_table_takes_the_narrowest_numbers_that_hold_it(table, kinds, monkeypatch):
+    monkeypatch.setitem(qk.FORMATS, "own", None)
+    del qk.FORMATS["own"]
+    w = qk.random_weight((256, 1024), qk.define_format("own", table))
+    chosen = (cpu.scheme_for(w.layout, host_isa(), mode == "exact").__name__ for mode in MODES)
+    assert " ".join(chosen) == kinds
+    for activations, x in product(MODES, [torch.randn(3, 1024), torch.ones(1, 1024)]):
+        assert_within_bound(qk.matmul(x, w, activations=activations), x, w, activations)
+
+
+def test_a_planned_call_is_checked_again_when_anything_differs():
+    w, x = qk.random_weight((8, 64), "q4_0"), torch.randn(2, 64)
+    qk.matmul(x, w)
+    for other in (x.double(), x.to("meta"), x.view(4, 32)):
+        with pytest.raises((TypeError, ValueError)):
+            qk.matmul(other, w)
+    assert qk.matmul(x.view(1, 2, 64), w).shape == (1, 2, 8)
+    assert qk.matmul(x, qk.random_weight((9, 64), "q4_0")).shape == (2, 9)
 
 
 @pytest.mark.parametrize("kernel", ["dot", "lut"])

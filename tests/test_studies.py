@@ -9,8 +9,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from samples import case, measurement
+from typer.testing import CliRunner
 
 from qkernels import plots, results
+from qkernels.runner.cli import app
 from qkernels.runner.report import write_index
 
 ONCE = "name: box, device: cpu, threads: [1], rounds: 1"
@@ -91,3 +93,35 @@ def test_a_headline_takes_no_credit_where_a_peer_was_dropped(tmp_path):
     first, last = plots.over_peers(results.load(tmp_path, "study"), ["dot"])
     assert first.startswith("At M=1, qkernels is 2.00x")
     assert "leaves out 1 " in last
+
+
+def test_the_targets_run_only_on_request_and_are_printed(project):
+    def figures(*more):
+        return CliRunner().invoke(app, ["figures", "--profile", "quick", *more])
+
+    shape = ["--shapes", "64x256", "--dry-run"]
+    assert "fusion" in (listed := figures(*shape).stdout)
+    assert "cpu_race" not in listed
+    shapes = (
+        "shapes: [64x256, 96x288, 4x64x256 top 2], formats: [q4_0], batch_formats: [q4_0, q4_k]"
+    )
+    settings = f"{ONCE}, {shapes}, batch_threads: [1], batch_rounds: 1, cache: hot, m: [1, 4, 256]"
+    run = figures("--study", "cpu_race", "--set", f"{settings}, without: [ggml-repack]")
+    assert run.exit_code == 0, run.output
+    for case_ in ("M=1, 1 thread", "M=256, exact", "experts, prompt", "a call on", "import"):
+        assert re.search(rf"{case_}.* (met|MISSED)$", run.stdout, flags=re.M), run.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "met", "verdict"),
+    [
+        ({}, "1 of 2", "MISSED"),
+        ({"mean": True}, "", "met"),
+        ({"at_most": True, "mean": True}, "", "MISSED"),
+        ({"excused": pd.Series([True, False, True])}, "3 of 3", "met"),
+        ({"excused": pd.Series([True, False, False])}, "2 of 3", "MISSED"),
+    ],
+)
+def test_a_target_is_met_only_if_every_case_meets_it(options, met, verdict):
+    row = plots.Target("x", 2, pd.Series([1, 9, None]), **options).row()
+    assert (row["mean"], row["met in"], row["verdict"]) == ("3.00", met, verdict)

@@ -4,7 +4,7 @@ Rows are interleaved in *strips*, so that a vector lane is an output row. Codes 
 32 weights by a strip's rows, and only the order of the bits within a unit differs between kernels.
 Each unit is dealt out equally over a few *streams*. A matrix is
 
-    codes    [stream][strip][unit][the stream's share of the unit]
+    codes    [stream][strip][unit][the stream's share of the unit], with a gap after each stream
     factors  [strip][block][factor][position along K][row]
     a cache line with the global scale, and the order of the columns, if the format has them
 
@@ -183,16 +183,21 @@ class Layout(ABC):
             views["order"] = self.orders(matrix, k)
         return views
 
+    def _streams(self, matrix: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes and the gaps, each [stream, byte], and the factors [strip, block, byte]."""
+        end = len(matrix) - self._shared_bytes(k)
+        gap = self._gap(end)
+        strips = (end - self.streams * gap) // self._strip_bytes(k)
+        stream = strips * (k // UNIT) * self.share
+        middle = self.streams * (stream + gap)
+        codes, gaps = matrix[:middle].view(self.streams, -1).split([stream, gap], dim=1)
+        return codes, gaps, matrix[middle:end].view(strips, -1, self.factor_bytes)
+
     def _views(self, matrix: Tensor, k: int, band: slice) -> tuple[Tensor, Tensor]:
         """The band's codes [strip, unit, stream, element] and factors [strip, block, byte]."""
-        end, units = len(matrix) - self._shared_bytes(k), k // UNIT
-        strips = (end - self.streams * self._gap(end)) // self._strip_bytes(k)
-        stream = strips * units * self.share
-        middle = self.streams * (stream + self._gap(end))
-        codes = matrix[:middle].view(self.streams, -1)[:, :stream]
-        codes = codes.view(self.element).unflatten(1, (strips, units, -1))
+        streams, _, factors = self._streams(matrix, k)
+        codes = streams.view(self.element).unflatten(1, (len(factors), k // UNIT, -1))
         which = slice(band.start // self.rows, -(-band.stop // self.rows))
-        factors = matrix[middle:end].view(strips, -1, self.factor_bytes)
         return codes.permute(1, 2, 0, 3)[which], factors[which]
 
     def _factor(self, factors: Tensor, factor: Factor) -> Tensor:
@@ -219,6 +224,8 @@ class Layout(ABC):
         (packed,) = _unpacker(type(self), self.format.bits).inverse(padded(canonical.codes, True))
         elements = packed.view(self.element).view(strips, self.rows, k // UNIT, -1)
         copy(codes, elements.transpose(1, 2), self._order)
+        if not band.start:
+            self._streams(matrix, k)[1].zero_()
         if self.has_line and not band.start:
             self.line(matrix, k).fill_(1)
         for name, view in self.shared(matrix, k).items():
