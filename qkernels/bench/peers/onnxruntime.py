@@ -58,6 +58,17 @@ def _model(arrays: list[np.ndarray], copies: int, **attributes: Any) -> bytes:
     return bytes(model.SerializeToString())
 
 
+def _marked(array: np.ndarray, copy: int) -> np.ndarray:
+    """ONNX Runtime packs equal weights only once, and that one would stay in the cache.
+
+    So each copy but the first, whose result is the one that is read, differs in its first bytes.
+    """
+    marked = array.copy()
+    first = marked.reshape(-1).view(np.uint8)[:2]
+    first ^= np.array([copy & 255, copy >> 8], np.uint8)[: len(first)]
+    return marked
+
+
 @dataclass
 class _Products:
     """One graph with a node for each copy of the weight, as a model would have."""
@@ -80,7 +91,7 @@ class _Products:
         options.add_session_config_entry("mlas.use_lut_gemm", str(int(self.lookup)))
         model = _model(self.arrays, self.copies, **self.attributes)
         held = {
-            f"w{copy}.{i}": onnxruntime.OrtValue.ortvalue_from_numpy(array.copy())
+            f"w{copy}.{i}": onnxruntime.OrtValue.ortvalue_from_numpy(_marked(array, copy))
             for copy in range(self.copies)
             for i, array in enumerate(self.arrays)
         }

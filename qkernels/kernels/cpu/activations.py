@@ -24,6 +24,8 @@ from qkernels.kernels.cpu.rows import Row
 from qkernels.kernels.cpu.scheme import CHUNK, FLOATS, Scheme
 
 MAX_PLANES = 12
+_SLACK = 0.25
+"""Bits. Without it, chance would give some normal tokens a third plane in groups of 256."""
 _INFINITY = 0x7F800000
 
 
@@ -82,7 +84,7 @@ def _planes_needed(scheme: Scheme, x: Row, k: Value, gain: Value, precision: Val
     typical = logs.value.fold() / counts.value.fold().max(1) * 2**-23 - 127
     mean_square = squares.value / (k // scheme.group).to(F32) / 3
     loud = (mean_square.view(I32).to(F32) * 2**-23 - 127) / 2
-    planes = (loud - typical + precision.to(F32)) / math.log2(2 * scheme.levels)
+    planes = (loud - typical + precision.to(F32) - _SLACK) / math.log2(2 * scheme.levels)
     return (planes + 0.5).rounded().max(1).min(MAX_PLANES).to(I64)
 
 
