@@ -22,7 +22,7 @@ UNKNOWN := $(filter-out $(OPTIONS) DRY_RUN FORCE PYTHON VENV FOR_PYTHON,\
 	$(foreach name,$(.VARIABLES),$(if $(call given,$(name)),$(name))))
 $(if $(UNKNOWN),$(error unknown variable $(UNKNOWN); the known are $(OPTIONS) DRY_RUN FORCE))
 
-.PHONY: figures targets report campaign merge bundle test test-all lab setup peers lock
+.PHONY: figures targets check-peers report campaign merge bundle test test-all lab setup peers lock
 .NOTPARALLEL:
 
 figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
@@ -31,6 +31,9 @@ figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
 
 targets:
 	@$(MAKE) --no-print-directory figures STUDY=cpu_race
+
+check-peers: setup $(VENV)/.oracles
+	@$(BIN)/qkernels check-peers $(call option,DEVICE,device) $(call option,NAME,name)
 
 report: $(VENV)/.installed
 	@$(BIN)/qkernels report $(CHOICE)

@@ -1,5 +1,8 @@
 """Low-bit matrix multiplication. Importing this loads no Jupyter, plotting or peer code."""
 
+from importlib import import_module
+from typing import Any
+
 from qkernels.create import from_ggml, from_mlx, quantize, random_weight
 from qkernels.formats import FORMATS, Format, define_format, get_format
 from qkernels.ops import gather_matmul, matmul
@@ -20,3 +23,23 @@ __all__ = [
     "quantize",
     "random_weight",
 ]
+_OF_THE_LAB = {
+    "Unsupported": "bench.contender",
+    "check": "lab.checking",
+    "compare": "lab.comparing",
+    "declare": "bench.guests",
+    "regressions": "lab.regressing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _OF_THE_LAB:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(import_module(f"{__name__}.{_OF_THE_LAB[name]}"), name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"qk.{name} needs {error.name}: install qkernels with [lab]") from error
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_OF_THE_LAB]

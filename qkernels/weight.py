@@ -78,6 +78,14 @@ class QuantizedWeight:
         """One of `bands(self.shape)`, in the canonical form."""
         return self.layout.unpack(self.data[expert], self.shape[-1], band)
 
+    def canonical(self, expert: int = 0) -> Canonical:
+        """A matrix's `codes`, uint8 [N, K], and its `factors` by name, to pack your own way."""
+        parts = [
+            self.rows(expert, band) for _, band in bands(self.shape[-2:], float_band(self.device))
+        ]
+        factors = {name: torch.cat([p.factors[name] for p in parts]) for name in parts[0].factors}
+        return Canonical(self.format, torch.cat([p.codes for p in parts]), factors, parts[0].shared)
+
     def _converted(
         self, convert: Callable[[Canonical], Sequence[Tensor]], *parts: tuple[int, torch.dtype]
     ) -> list[Tensor]:

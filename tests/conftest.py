@@ -2,6 +2,9 @@ import os
 import shutil
 from pathlib import Path
 
+# Idle threads would otherwise spin, on the core that the other test process needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import settings

@@ -22,7 +22,7 @@ from qkernels.bench.check import Reference, Wrong
 from qkernels.bench.contender import Series
 from qkernels.bench.conversion import conversions
 from qkernels.bench.peers import ggml as ggml_peer
-from qkernels.bench.peers import ggml_cuda, ggml_library, pytorch
+from qkernels.bench.peers import ggml_cuda, ggml_library
 from qkernels.bench.race import race
 from qkernels.bench.registry import CONTENDERS
 from qkernels.bench.stopwatch import interleave
@@ -171,7 +171,7 @@ def test_onnxruntime_holds_the_same_weight(peer, name):
 
 
 def test_onnxruntime_computes_every_copy_in_its_graph(monkeypatch, tmp_path):
-    """Only one output is fetched, and the time is shared among all."""
+    """Only one output is fetched, and the time is shared among all. Equal ones would be merged."""
     ort = pytest.importorskip("onnxruntime")
     options = ort.SessionOptions()
     options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
@@ -180,6 +180,7 @@ def test_onnxruntime_computes_every_copy_in_its_graph(monkeypatch, tmp_path):
     call(torch.ones(1, 32))
     (session,) = call._sessions.values()
     assert Path(session.end_profiling()).read_text().count("_kernel_time") == 5
+    assert len({value.numpy().tobytes() for value in session.held.values()}) == 2 * 5
 
 
 def test_a_series_time_is_shared_among_its_copies(monkeypatch):
@@ -240,7 +241,7 @@ def test_tinygemm_is_given_the_shapes_that_torch_asks_for(monkeypatch):
             codes=torch.empty(64, 256, dtype=torch.uint8),
             line=lambda _: (torch.empty(64, 2), torch.empty(64, 2)),
         )
-        monkeypatch.setattr(pytorch, "all_rows", lambda w: rows)
+        monkeypatch.setattr(w, "canonical", lambda: rows)
         assert CONTENDERS["torch-int4"].prepare(w)(torch.empty(3, 256).bfloat16()).shape == (3, 64)
 
 

@@ -3,6 +3,7 @@
 from qkernels.bench.cases import Entry, entries
 from qkernels.bench.compiling import machine_code
 from qkernels.bench.contender import Bound, Contender, Unsupported
+from qkernels.bench.exhibits.forms import cpu_kernel
 from qkernels.bench.supervisor import measure
 from qkernels.bench.tuner import tune
 from qkernels.bench.waits import waits
@@ -14,6 +15,7 @@ __all__ = [
     "Entry",
     "Unsupported",
     "Workload",
+    "cpu_kernel",
     "entries",
     "machine_code",
     "measure",

@@ -78,3 +78,5 @@ class Case:
     """The largest, from the baseline's result."""
     mismatches: int | None = None
     """Outputs whose bits differ from the baseline's."""
+    guest: bool = False
+    """Whether it is a user's own kernel: neither ours nor a peer."""

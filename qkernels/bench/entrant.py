@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from torch import Tensor
 from qkernels.bench.cases import Case, Entry, Status
 from qkernels.bench.check import Wrong
 from qkernels.bench.contender import Bound, Call, Series, Unsupported
+from qkernels.bench.interpreting import refusing_triton
+from qkernels.bench.registry import CONTENDERS
 from qkernels.bench.stopwatch import Lane, short
 from qkernels.weight import QuantizedWeight
 
@@ -48,6 +50,10 @@ class Entrant:
     detail: str | Callable[[Tensor], str] = ""
     out: tuple[Status, str] | None = None
 
+    @property
+    def guest(self) -> bool:
+        return not self.entry.contender.ours and self.entry.contender.name not in CONTENDERS
+
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Whatever goes wrong in here costs this entry its place, and nothing else."""
@@ -63,9 +69,7 @@ class Entrant:
 
     def prepare(self, w: QuantizedWeight, rotation_bytes: int) -> None:
         contender, start = self.entry.contender, time.perf_counter()
-        prepare = partial(
-            contender.prepare, **({"dtype": self.entry.dtype} if contender.typed else {})
-        )
+        prepare = partial(contender.prepared, dtype=self.entry.dtype)
         call = prepare(w)
         self.facts["prepare_seconds"] = short(time.perf_counter() - start)
         self.detail = call.detail if isinstance(call, Bound | Series) else ""
@@ -102,8 +106,11 @@ class Entrant:
     def results(self, inputs: Sequence[Input], n: int) -> Tensor:
         found = []
         for given in inputs:
-            x, ids = given.x, given.routings
-            y = self.calls(given)[0](copy := x.clone())
+            x, ids, most = given.x, given.routings, self.entry.contender.max_m
+            if len(x) > most:
+                raise Unsupported(f"takes M up to {most}")
+            with refusing_triton() if self.guest and x.is_cpu else nullcontext():
+                y = self.calls(given)[0](copy := x.clone())
             expected = (len(x), n) if ids is None else (*ids.shape[1:], n)
             if y.shape != expected or y.dtype != x.dtype:
                 raise Wrong(f"gave {y.dtype} {list(y.shape)} for {x.dtype} {list(expected)}")
@@ -127,4 +134,4 @@ class Entrant:
         names = (contender.name, contender.ours, contender.activations, fmt.key, fmt.bits)
         status = self.out or ("timed", "")
         case = Case(*names, str(dtype).removeprefix("torch."), m, threads, *status)
-        return replace(case, baseline=contender.baseline, **self.facts)
+        return replace(case, baseline=contender.baseline, guest=self.guest, **self.facts)

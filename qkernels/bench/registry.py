@@ -22,6 +22,8 @@ from qkernels.bench.peers import (
     pytorch,
 )
 from qkernels.codegen.isa import host_isa
+from qkernels.formats import Format
+from qkernels.kernels.choice import default_kernel
 from qkernels.kernels.gpu import configs, tuning
 from qkernels.kernels.gpu.configs import Config, Problem
 from qkernels.ops import gather_matmul, matmul
@@ -91,6 +93,7 @@ def _ours(name: str, kernel: str, activations: str) -> Contender:
     )
 
 
+PEERS = [contender for module in _PEERS for contender in module.CONTENDERS]
 CONTENDERS = {
     contender.name: contender
     for contender in [
@@ -100,9 +103,16 @@ CONTENDERS = {
         _ours("lut-exact", "lut", "exact"),
         _ours("triton", "triton", "exact"),
         Contender("triton-untuned", _untuned, devices=_GPUS, ours=True),
-        *(contender for module in _PEERS + _EXHIBITS for contender in module.CONTENDERS),
+        *PEERS,
+        *(contender for module in _EXHIBITS for contender in module.CONTENDERS),
     ]
 }
+
+
+def ours_for(fmt: Format, device: torch.device, activations: str) -> Contender:
+    """What `matmul` runs by default."""
+    kernel = default_kernel(fmt, device)
+    return CONTENDERS[kernel + "-exact" * (activations == "exact" and kernel != "triton")]
 
 
 def get_contender(name: str | Contender) -> Contender:

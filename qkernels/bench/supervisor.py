@@ -4,7 +4,7 @@ import faulthandler
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -87,6 +87,17 @@ def _work(
     return done
 
 
+def _here(
+    field: list[Entry], workload: Workload, settings: Settings
+) -> tuple[list[Case], list[Limits]]:
+    threads, on_gpu = torch.get_num_threads(), settings.device != "cpu"
+    try:
+        with torch.cuda.device(settings.device) if on_gpu else nullcontext():
+            return race(field, workload, settings)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def _supervised(
     field: list[Entry], workload: Workload, settings: Settings, timeout: float
 ) -> tuple[list[Case], list[Limits]]:
@@ -129,6 +140,7 @@ def measure(
     tune_seconds: float = 0,
     memory: bool = False,
     weight_bytes: float = WEIGHT_BYTES,
+    isolated: bool = True,
 ) -> Measurement:
     """Check and time the entries. Those of one bit width race each other.
 
@@ -139,7 +151,8 @@ def measure(
     race of its own, for the copies of so many would not fit in memory together.
 
     With `tune_seconds`, the Triton kernels are tuned for these cases first. With `memory`, each
-    call's peak is measured. `weight_bytes` is for refusing a race that would not fit.
+    call's peak is measured. `weight_bytes` is for refusing a race that would not fit. Unless
+    `isolated`, races run in this process: nothing is pickled, and nothing survives a crash.
     """
     machine = describe(device)
 
@@ -164,7 +177,8 @@ def measure(
     probed = set()
     for (bits, _), field in groupby(chosen, key=heat):
         own = replace(settings, probe=bits not in probed)
-        cases, limits = _supervised(list(field), workload, own, timeout)
+        run = partial(_supervised, timeout=timeout) if isolated else _here
+        cases, limits = run(list(field), workload, own)
         probed.add(bits)
         races.append(cases)
         best |= {new.threads: new.best(best.get(new.threads, new)) for new in limits}

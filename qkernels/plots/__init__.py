@@ -5,12 +5,13 @@ from qkernels.plots.goals import Target, speedup_by_share, targets
 from qkernels.plots.latency import latency_by_bits
 from qkernels.plots.panels import by_shape, conditions_of
 from qkernels.plots.roofline import roofline
-from qkernels.plots.style import save, with_threads
+from qkernels.plots.style import inline, save, with_threads
 from qkernels.plots.summaries import (
     cases,
     conditions,
     conversions,
     findings,
+    guests,
     headline,
     not_timed,
     over_peers,
@@ -32,7 +33,9 @@ __all__ = [
     "crossover",
     "findings",
     "frontier",
+    "guests",
     "headline",
+    "inline",
     "latency_by_bits",
     "not_timed",
     "over_peers",

@@ -1,11 +1,13 @@
 """One look for every figure, and one colour for each contender."""
 
+import base64
 import io
 import textwrap
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,7 @@ SERIES = {  # label, colour, marker
     "tiled": ("a tile for each pair", _PALETTE[2], "^"),
     "grouped": ("grouped by expert", _PALETTE[1], "s"),
 }
+_GUESTS = ("#000000", "#882255", "#225522", "#663333", "#555588", "#666633", "#AA4499")
 ROOF: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1}
 LIMIT: dict[str, Any] = ROOF | {"marker": "_"}
 _EMBEDDED_FONTS = {"pdf.fonttype": 42}  # TrueType: publishers refuse the default, Type 3
@@ -74,8 +77,9 @@ class Style:
 
 
 def look(contender: str) -> tuple[str, str, str]:
-    spare = _PALETTE[6 + zlib.crc32(contender.encode()) % 3]
-    return SERIES.get(contender, (contender, spare, "v"))
+    """A guest's follows from its name, so that it is the same in every figure."""
+    colour, marker = divmod(zlib.crc32(contender.encode()) % (len(_GUESTS) * 5), 5)
+    return SERIES.get(contender, (contender, _GUESTS[colour], "*hHd8"[marker]))
 
 
 def ordered(series: Iterable[str]) -> list[str]:
@@ -122,3 +126,10 @@ def save(figure: Figure, stem: Path) -> Image:
             figure.savefig(data, format=kind, dpi=150, metadata=metadata)
         write_atomically(stem.with_name(f"{stem.name}.{kind}"), data.getvalue())
     return Image(data.getvalue(), alt=figure.get_supxlabel().replace("\n", " "))
+
+
+def inline(figure: Figure, description: str) -> str:
+    """HTML that holds the picture itself."""
+    figure.savefig(data := io.BytesIO(), format="png", dpi=110)
+    source = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
+    return f'<img src="{source}" alt="{escape(description)}" style="max-width: 100%">'

@@ -28,6 +28,11 @@ def headline(sentences: Iterable[str], place: Path) -> HTML:
     return HTML(f"<p><b>{escape(text)}</b></p>")
 
 
+def guests(table: pd.DataFrame) -> list[str]:
+    """The users' own kernels, for a figure that otherwise names its contenders."""
+    return list(table.contender[table.guest].unique())
+
+
 def span(values: pd.Series, pattern: str) -> str:
     low, high = pattern.format(values.min()), pattern.format(values.max())
     return low if low == high else f"{low} to {high}"
@@ -44,7 +49,7 @@ def over_peers(table: pd.DataFrame, ours: Collection[str]) -> Iterator[str]:
     A case in which a peer failed the check is left out, for that peer may have been the fastest.
     """
     heat = table[["race", "m", "threads", "format", "dtype"]].apply(tuple, axis=1)
-    doubtful = heat.isin(set(heat[~table.ours & (table.status == "wrong")]))
+    doubtful = heat.isin(set(heat[~table.ours & ~table.guest & (table.status == "wrong")]))
     raced = table.assign(doubtful=doubtful)[table.contender.isin(ours)].dropna(subset="speedup")
     for m, rows in raced[~raced.doubtful].groupby("m"):
         yield (

@@ -75,6 +75,11 @@ def folder(outputs: Path, machine: str, study: str) -> Path:
     return outputs / machine / study
 
 
+def results_file(place: Path) -> Path:
+    """A folder stands for its `results.json`."""
+    return place if place.suffix == ".json" or place.is_file() else place / RESULTS
+
+
 def job_file(place: Path, job: str) -> Path:
     return place / "jobs" / f"{job}.json"
 
@@ -103,11 +108,11 @@ def _write(path: Path, records: list[Record]) -> None:
 
 def check_hardware(place: Path, machine: Machine) -> list[Record]:
     """The folder's records, unless they are from other hardware."""
-    records = read(place / RESULTS)
+    records = read(results_file(place))
     for other in {record.measurement.machine for record in records} - {machine}:
         theirs, ours = (f"{m} and {m.cache_bytes >> 20} MiB of cache" for m in (other, machine))
         raise ResultsError(
-            f"{place / RESULTS} is from {theirs}, but this is {ours}; "
+            f"{results_file(place)} is from {theirs}, but this is {ours}; "
             "give these results a folder of their own with NAME="
         )
     return records
@@ -115,18 +120,22 @@ def check_hardware(place: Path, machine: Machine) -> list[Record]:
 
 def merge(place: Path, new: Iterable[Record]) -> None:
     """Add records to `results.json`. An old one goes only when a new one covers it."""
-    place.mkdir(parents=True, exist_ok=True)
-    with FileLock(place / "results.lock"):
+    file = results_file(place)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(file.with_suffix(".lock")):
         for record in new:
             records = check_hardware(place, record.measurement.machine)
             if not any(old.covers(record) for old in records):
-                _write(place / RESULTS, [*(r for r in records if not record.covers(r)), record])
+                _write(file, [*(r for r in records if not record.covers(r)), record])
+
+
+def recorded(measurements: Iterable[Measurement]) -> list[Record]:
+    return [Record(datetime.now(UTC), source_hash(), one) for one in measurements]
 
 
 def save(measurement: Measurement | Iterable[Measurement], place: Path, job: str = "") -> None:
     """Store measurements. With a `job`, also leave the file that tells the runner it is done."""
-    every = [measurement] if isinstance(measurement, Measurement) else list(measurement)
-    records = [Record(datetime.now(UTC), source_hash(), one) for one in every]
+    records = recorded([measurement] if isinstance(measurement, Measurement) else measurement)
     if job:
         _write(job_file(place, job), records)
     merge(place, records)

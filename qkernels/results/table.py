@@ -1,7 +1,7 @@
 """Stored records as one tidy table, with a row for each case and all that follows from it."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
 from statistics import median
@@ -13,7 +13,7 @@ from qkernels.bench.cases import Case
 from qkernels.bench.conversion import Conversion
 from qkernels.bench.supervisor import Measurement
 from qkernels.results.statistics import median_interval, speedup
-from qkernels.results.store import RESULTS, Record, ResultsError, read
+from qkernels.results.store import RESULTS, Record, ResultsError, read, recorded, results_file
 
 MEMORY_SHARE = 0.6
 """A case is bound by memory if just reading its bytes would take this share of its time."""
@@ -41,12 +41,16 @@ _DERIVED = [*_NUMBERS, "bound", "rival", "rival_format", "verdict"]
 
 
 def rival_of(case: Case, race: list[Case]) -> Case | None:
-    """The fastest peer on the same work: on the same blocks, or failing that on as many bits."""
+    """The fastest peer on the same work: on the same blocks, or failing that on as many bits.
+
+    A user's kernel has ours for rivals too, and is nobody's rival.
+    """
 
     def work(c: Case) -> tuple[object, ...]:
         return c.m, c.threads, c.activations, c.dtype, c.bits
 
-    peers = [c for c in race if work(c) == work(case) and c.samples and not c.ours and not c.scalar]
+    others = (c for c in race if work(c) == work(case) and c.samples and not c.scalar)
+    peers = [c for c in others if not c.guest and (case.guest or not c.ours)]
     same_blocks = [c for c in peers if c.format == case.format]
     return min(same_blocks or peers, key=lambda c: median(c.samples), default=None)
 
@@ -89,38 +93,53 @@ def _rows(machine: str, record: Record) -> Iterator[dict[str, Any]]:
     for number, race in enumerate(done.races):
         for case in race:
             row = shared | dict.fromkeys(_DERIVED) | asdict(case) | {"rounds": len(case.samples)}
-            row["race"] = f"{record.created} {done.shape} {done.cache} {number}"
+            row["race"] = f"{record.created} {done.shape} {done.cache} {number} {race[0].format}"
             row |= conversions.get(case.format, {})
             if case.samples:
                 row |= _timing(case, done)
-                if case.ours and (rival := rival_of(case, race)):
+                if (case.ours or case.guest) and (rival := rival_of(case, race)):
                     ratio = speedup(case.samples, rival.samples)
                     row |= dict(zip(_RATIO, ratio, strict=True))
                     row["rival"], row["rival_format"] = rival.contender, rival.format
             yield row
 
 
-def load(outputs: Path, study: str) -> pd.DataFrame:
-    """Every machine's results for a study. A damaged file is named in a warning and left out.
-
-    Where a case was measured more than once, the row is from the machine's latest code, and then
-    from the run with the most rounds, and then from the latest.
-    """
+def _table(files: Iterable[tuple[str, list[Record]]]) -> pd.DataFrame:
+    """Where a case was measured more than once, the row is from the machine's latest code, and then
+    from the run with the most rounds, and then from the latest."""
     rows: list[dict[str, Any]] = []
-    for path in sorted(outputs.glob(f"*/{study}/{RESULTS}")):
-        try:
-            records = sorted(read(path), key=lambda record: record.created)
-        except ResultsError as error:
-            warnings.warn(str(error).replace(str(outputs), outputs.name), stacklevel=2)
-            continue
-        for record in records:
-            current = {"current": record.source == records[-1].source}
-            rows += (row | current for row in _rows(path.parents[1].name, record))
-    if not rows:
-        raise ResultsError(f"there are no results for {study} under {outputs}")
+    for machine, records in files:
+        ordered = sorted(records, key=lambda record: record.created)
+        for record in ordered:
+            current = {"current": record.source == ordered[-1].source}
+            rows += (row | current for row in _rows(machine, record))
     table = pd.DataFrame(rows).sort_values(["current", "rounds", "created"])
     table = table.drop_duplicates(_CASE, keep="last").sort_index().drop(columns="current")
     return table.astype(dict.fromkeys(_NUMBERS, float))
+
+
+def load(outputs: Path, study: str) -> pd.DataFrame:
+    """Every machine's results for a study. A damaged file is named in a warning and left out."""
+    files = []
+    for path in sorted(outputs.glob(f"*/{study}/{RESULTS}")):
+        try:
+            files.append((path.parents[1].name, read(path)))
+        except ResultsError as error:
+            warnings.warn(str(error).replace(str(outputs), outputs.name), stacklevel=2)
+    if not any(records for _, records in files):
+        raise ResultsError(f"there are no results for {study} under {outputs}")
+    return _table(files)
+
+
+def stored(path: Path) -> pd.DataFrame:
+    """Of one results file, or of a folder's."""
+    if not (records := read(results_file(path))):
+        raise ResultsError(f"there are no results in {results_file(path)}")
+    return _table([(records[0].measurement.machine.slug, records)])
+
+
+def table_of(measurements: Iterable[Measurement], machine: str) -> pd.DataFrame:
+    return _table([(machine, recorded(measurements))])
 
 
 def against(table: pd.DataFrame, rivals: Collection[str] = ()) -> pd.DataFrame:

@@ -14,7 +14,9 @@ from tqdm import tqdm
 
 from qkernels.bench.exhibits.forms import INTERPRETING
 from qkernels.bench.machine import describe, unseen_gpu
-from qkernels.results.store import RESULTS, TARGETS, ResultsError, merge
+from qkernels.lab import checking
+from qkernels.results.changes import THRESHOLD
+from qkernels.results.store import RESULTS, TARGETS, ResultsError, folder, merge
 from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.jobs import Job, plan
@@ -27,6 +29,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 StudyName = Annotated[str, typer.Option(help="Studies, with commas; by default, all in params/.")]
 Profile = Annotated[str, typer.Option(help="quick, default or paper.")]
 Name = Annotated[str, typer.Option(help="The machine's folder under outputs/.")]
+Shapes = Annotated[str, typer.Option(help="NxK, or a model's file, folder or Hub id.")]
 Set = Annotated[str, typer.Option("--set", help="More parameters, as YAML: 'm: [1, 8], seed: 3'.")]
 
 
@@ -34,7 +37,7 @@ Set = Annotated[str, typer.Option("--set", help="More parameters, as YAML: 'm: [
 def _refusing() -> Iterator[None]:
     try:
         yield
-    except (ParamsError, ResultsError) as error:
+    except (ValueError, NotebookFailed) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None
 
@@ -43,12 +46,16 @@ def _warn(text: str) -> None:
     typer.echo(f"warning: {text}", err=True)
 
 
+def _overrides(more: str, **given: str) -> dict[str, Any]:
+    overrides: dict[str, Any] = parse_yaml(f"{{{more}}}", COMMAND_LINE)
+    return overrides | {key: value for key, value in given.items() if value}
+
+
 def _studies(study: str, profile: str, more: str, **given: str) -> list[Study]:
     root = project_root()
     if not study_names(root):
         raise ParamsError("params/", "no studies here; run this in a qkernels checkout", root)
-    overrides: dict[str, Any] = parse_yaml(f"{{{more}}}", COMMAND_LINE)
-    overrides |= {key: value for key, value in given.items() if value}
+    overrides = _overrides(more, **given)
     names = [name.strip() for name in study.split(",") if name.strip()]
     if len(names) == 1:
         return [Study.load(root, names[0], profile, overrides)]
@@ -117,7 +124,7 @@ def _finish(places: dict[Path, Study], failures: list[str]) -> None:
 def figures(
     study: StudyName = "",
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N; several with commas.")] = "",
-    shapes: Annotated[str, typer.Option(help="NxK, or a model's file, folder or Hub id.")] = "",
+    shapes: Shapes = "",
     profile: Profile = "default",
     name: Name = "",
     more: Set = "",
@@ -180,6 +187,74 @@ def report(
         if not places:
             raise ResultsError("there are no stored results to draw; run `make figures` first")
     _finish(places, [])
+
+
+@app.command()
+def check(
+    kernel: Annotated[str, typer.Argument(help="file.py::function, or a contender's name.")],
+    formats: Annotated[list[str], typer.Argument(help="Like q4_0.")],
+    device: Annotated[str | None, typer.Option(help="cpu or cuda.")] = None,
+    seconds: Annotated[float, typer.Option(help="For each format.")] = checking.SECONDS,
+    large: Annotated[bool, typer.Option("--large", help="Also inputs of several GB.")] = False,
+) -> None:
+    """Run a kernel through the known hazards. The status is 1 unless it passes."""
+    passed = True
+    for fmt in formats:
+        with _refusing():
+            result = checking.check(kernel, fmt, device=device, seconds=seconds, large=large)
+        typer.echo(result)
+        passed &= result.passed
+    raise typer.Exit(not passed)
+
+
+@app.command()
+def check_peers(
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "auto", name: Name = ""
+) -> None:
+    """Run every peer through the known hazards, and write a report."""
+    from qkernels.lab.peers import publish  # plots take seconds to import
+
+    with _refusing():
+        params = Params.of({"device": device, "name": name, "shapes": "1x32"})
+    place = folder(params.outputs_path, params.machine_name, "conformance")
+    for page in (publish(params.device, place), write_index(params.outputs_path)):
+        typer.echo(f"wrote {os.path.relpath(page)}")
+
+
+@app.command()
+def diff(
+    old: Annotated[str, typer.Argument(help="A results file or folder; with --study, a revision.")],
+    new: Annotated[
+        str | None, typer.Argument(help="The same; by default the working tree.")
+    ] = None,
+    study: Annotated[str, typer.Option(help="Run this at both git revisions, interleaved.")] = "",
+    shapes: Shapes = "",
+    profile: Profile = "default",
+    more: Set = "",
+    threshold: Annotated[float, typer.Option(help="A smaller change is none.")] = THRESHOLD,
+) -> None:
+    """Say which cases became faster or slower. The status is 1 if any is slower, or broken."""
+    from qkernels.lab.regressing import regressions
+
+    with _refusing():
+        params = _overrides(more, shapes=shapes)
+        found = regressions(
+            old, new, study=study, profile=profile, params=params, threshold=threshold
+        )
+    typer.echo(found)
+    raise typer.Exit(not found.passed)
+
+
+@app.command()
+def calibrate(trials: Annotated[int, typer.Option(min=1, help="Of each kind.")] = 20) -> None:
+    """Count diff's false alarms on this machine, and how often it catches a slowdown."""
+    from qkernels.lab import calibrating
+
+    for kind, revisions in (("stored results", False), ("revisions", True)):
+        done = tqdm(calibrating.trials(trials, revisions), kind, trials, disable=None)
+        alarms, caught = map(sum, zip(*done, strict=True))
+        slowdown = f"a slowdown of {calibrating.SLOWDOWN:.0%} caught in {caught} of {trials}"
+        typer.echo(f"{kind}: {alarms} false alarms in {trials}; {slowdown}")
 
 
 @app.command()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from qkernels.bench.exhibits.forms import INTERPRETING
+from qkernels.bench.guests import fingerprint
 from qkernels.bench.machine import versions
 from qkernels.bench.workload import Workload
 from qkernels.kernels.gpu import tuning
@@ -24,7 +25,7 @@ from qkernels.results.store import (
     read,
     source_hash,
 )
-from qkernels.runner.params import Params, ParamsError
+from qkernels.runner.params import Params, ParamsError, project_root
 from qkernels.runner.study import Study
 
 _NOT_MEASURED = ("figure", "outputs", "name", "job", "device", "shapes")
@@ -81,6 +82,7 @@ def _key(study: Study, params: Params, values: dict[str, Any], workload: Workloa
         source_hash(),
         code,
         params.triton,
+        [fingerprint(spec, project_root()) for spec in params.own_kernels],
     ]
     if params.machine.kind == "cuda" and not params.tune_seconds:
         facts.append(tuning.read_table(torch.device(params.device)))

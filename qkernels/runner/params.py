@@ -12,13 +12,14 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from qkernels.bench.cases import Entry
 from qkernels.bench.exhibits.forms import uses_triton
+from qkernels.bench.guests import SEPARATOR, contender_of, name_of
 from qkernels.bench.machine import Machine, describe, unseen_gpu
-from qkernels.bench.registry import get_contender
 from qkernels.bench.supervisor import WEIGHT_BYTES, check_memory
 from qkernels.bench.workload import SHAPE, Workload, workloads
 from qkernels.formats import get_format
 from qkernels.readers import Unreachable
 from qkernels.results.store import RESULTS, read
+from qkernels.runner.lineup import at_revisions, guests
 
 
 class ParamsError(ValueError):
@@ -81,6 +82,17 @@ def _threads(count: object) -> object:
     return count
 
 
+def _contender(name: str) -> str:
+    found = contender_of(name, project_root())
+    return name.strip() if SEPARATOR in name else found.name
+
+
+def _kernel_file(spec: str) -> str:
+    if SEPARATOR not in spec:
+        raise ValueError(f"write a kernel as file.py{SEPARATOR}function, not as {spec!r}")
+    return spec
+
+
 def _folder_name(name: str) -> str:
     if not re.fullmatch(r"(\w[\w.+-]{0,99})?", name):
         raise ValueError(f"{name!r} cannot name a folder; use letters, digits and . _ + -")
@@ -94,7 +106,9 @@ Many = Annotated[
 Some = Annotated[Many[T], Field(min_length=1)]
 Positive = Annotated[int, Field(gt=0)]
 FormatName = Annotated[str, AfterValidator(lambda name: get_format(name).key)]
-ContenderName = Annotated[str, AfterValidator(lambda name: get_contender(name.lower()).name)]
+ContenderName = Annotated[str, AfterValidator(_contender)]
+KernelFile = Annotated[str, AfterValidator(_kernel_file), AfterValidator(_contender)]
+ShownName = Annotated[ContenderName, AfterValidator(name_of)]
 Threads = Annotated[int | Literal["all"], BeforeValidator(_threads)]
 # In YAML, a key whose lines are all commented out is null.
 _MAY_BE_BLANK = BeforeValidator(lambda value: {} if value is None else value)
@@ -108,7 +122,7 @@ class _Strict(BaseModel):
 class FigureParams(_Strict):
     machines: Some[str] | None = None
     shapes: Some[str] | None = None
-    contenders: Some[ContenderName] | None = None
+    contenders: Some[ShownName] | None = None
     labels: Annotated[dict[str, str], _MAY_BE_BLANK] = {}
     width: Annotated[float, Field(ge=2, le=40)] = 12
     font_size: Annotated[float, Field(ge=3, le=30)] = 9
@@ -126,6 +140,9 @@ class Params(_Strict):
     any_shape: bool = False
     contenders: Some[ContenderName] | None = None
     without: Many[ContenderName] = []
+    kernels: Many[KernelFile] = []
+    revisions: list[str] = []
+    """Folders that hold the source at two revisions. Only `qkernels diff` sets them."""
     dtypes: Some[Literal["float16", "bfloat16", "float32"]] = ["float16"]
     m: Some[Positive] = [1]
     half_m: Many[Positive] = []
@@ -197,9 +214,24 @@ class Params(_Strict):
         """Whether an experiment's kernels run in their Triton form."""
         return uses_triton(torch.device(self.device))
 
+    @property
+    def own_kernels(self) -> list[str]:
+        """The files' functions that race."""
+        named = [*self.kernels, *(name for name in self.contenders or () if SEPARATOR in name)]
+        specs = [spec for spec in dict.fromkeys(named) if spec not in self.without]
+        if len(set(map(name_of, specs))) < len(specs):
+            raise ParamsError("kernels", f"two of {', '.join(specs)} have the same name")
+        return specs
+
     def chosen(self, field: Iterable[Entry]) -> list[Entry]:
+        field, trees = list(field), [*map(Path, self.revisions)]
         left = [e for e in field if e.contender.name not in self.without]
-        return [e for e in left if not self.contenders or e.contender.name in self.contenders]
+        left = [e for e in left if not self.contenders or e.contender.name in self.contenders]
+        # Users' kernels take their work from ours, also where ours are left out.
+        like = left if any(entry.contender.ours for entry in left) else field
+        if trees:
+            return list(at_revisions(left, like, self.own_kernels, trees))
+        return left + guests(like, self.own_kernels, project_root())
 
     def reduced(self, workload: Workload) -> Workload:
         """On a CPU, a stack keeps `cpu_fraction` of its experts."""

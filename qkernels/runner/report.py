@@ -30,15 +30,18 @@ summary {{ cursor: pointer }}
 """
 
 
+def write_page(path: Path, title: str, body: str) -> Path:
+    write_atomically(path, _PAGE.format(title=escape(title), body=body).encode())
+    return path
+
+
 def render(study: Study, place: Path) -> Path:
     """Draw the figures and write `report.html` in a machine's folder. Nothing is measured."""
     parameters = study.values | {"device": "cpu", "name": place.parent.name}
     done = execute(study.without("measure"), parameters, place / "jobs" / "report.ipynb")
     exporter = HTMLExporter(template_name="basic", exclude_input=True, exclude_output_prompt=True)
     body, _ = exporter.from_notebook_node(done)
-    page = _PAGE.format(title=escape(f"{study.name} on {place.parent.name}"), body=body)
-    write_atomically(place / "report.html", page.encode())
-    return place / "report.html"
+    return write_page(place / "report.html", f"{study.name} on {place.parent.name}", body)
 
 
 def write_index(outputs: Path) -> Path:
@@ -51,5 +54,4 @@ def write_index(outputs: Path) -> Path:
         rows.append(f"<tr><td>{link}</td><td>{escape(machine)}</td><td>{escape(text)}</td></tr>")
     head = "<tr><th>study</th><th>machine</th><th>finding</th></tr>"
     body = "\n".join(["<h1>qkernels results</h1>", "<table>", head, *rows, "</table>"])
-    write_atomically(outputs / "index.html", _PAGE.format(title="qkernels", body=body).encode())
-    return outputs / "index.html"
+    return write_page(outputs / "index.html", "qkernels", body)

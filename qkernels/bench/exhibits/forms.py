@@ -7,7 +7,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from qkernels.codegen.isa import Isa
+from qkernels.codegen.isa import Isa, host_isa
 from qkernels.codegen.jit import compile_function
 from qkernels.codegen.threads import LAUNCHER, available_threads, parallel
 from qkernels.codegen.vector import I64, POINTER, function
@@ -44,3 +44,8 @@ def compiled(body: Callable[..., None], tensors: int, isa: Isa) -> Callable[...,
         main(LAUNCHER, threads, count, n, k, *[tensor.data_ptr() for tensor in held])
 
     return run
+
+
+def cpu_kernel(body: Callable[..., None]) -> Callable[..., None]:
+    """`body(index, n, k, *pointers)` becomes `run(count, n, k, *tensors)`, for this CPU."""
+    return compiled(body, body.__code__.co_argcount - 3, host_isa())

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from qkernels.bench.contender import Bound, Contender, Unsupported
 from qkernels.bench.exhibits import forms
-from qkernels.bench.peers.common import all_rows
 from qkernels.codegen.isa import host_isa
 from qkernels.kernels.cpu.dot import Dot
 from qkernels.weight import QuantizedWeight
@@ -40,7 +39,7 @@ def _prepare(w: QuantizedWeight, rung: str) -> Bound:
     (n, k), triton, naive = w.shape, forms.uses_triton(w.device), rung.startswith("naive")
     held: tuple[Tensor, ...]
     if rung.endswith("int4"):
-        rows = all_rows(w)
+        rows = w.canonical()
         held = (rows.codes[:, ::2] | rows.codes[:, 1::2] << 4, rows.factors["scale"].float())
     else:
         held = (w.dequantize(),)

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from qkernels.bench.contender import Bound, Contender, Unsupported
-from qkernels.bench.peers.common import all_rows, imported
+from qkernels.bench.peers.common import imported
 from qkernels.formats import Canonical
 from qkernels.weight import QuantizedWeight
 
@@ -32,7 +32,7 @@ def _layer(rows: Canonical, dtype: torch.dtype) -> Bound:
 def _prepare(w: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Bound:
     if w.format.key != "nf4":
         raise Unsupported("of our formats, bitsandbytes holds only nf4")
-    return _layer(all_rows(w), dtype)
+    return _layer(w.canonical(), dtype)
 
 
 CONTENDERS = [Contender("bitsandbytes", _prepare, typed=True)]

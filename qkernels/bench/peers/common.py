@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.contender import Bound, Contender, Unsupported
-from qkernels.formats import Canonical
-from qkernels.kernels.layout import bands, float_band
 from qkernels.weight import QuantizedWeight
 
 
@@ -22,12 +20,6 @@ def imported(module: str, package: str) -> tuple[Any, str]:
     except metadata.PackageNotFoundError:
         raise Unsupported(f"{package} is not installed") from None
     return import_module(module), f"{package} {version}"
-
-
-def all_rows(w: QuantizedWeight) -> Canonical:
-    parts = [w.rows(*band) for band in bands(w.shape, float_band(w.device))]
-    factors = {name: torch.cat([p.factors[name] for p in parts]) for name in parts[0].factors}
-    return Canonical(w.format, torch.cat([p.codes for p in parts]), factors, parts[0].shared)
 
 
 _blocks = WeakKeyDictionary[QuantizedWeight, Tensor]()
@@ -64,7 +56,7 @@ def integers(
     if not simple or fmt.bits not in bits or fmt.group < least_group:
         widths = ", ".join(map(str, bits))
         raise Unsupported(f"{peer} holds integers of {widths} bits, a scale and a whole zero point")
-    rows, group = all_rows(w), min(fmt.group, 128)
+    rows, group = w.canonical(), min(fmt.group, 128)
     scales = rows.product(fmt.scale)
     zeros = rows.factors.get("zero", torch.full_like(scales, -fmt.table[0], dtype=torch.uint8))
     scales, zeros = (part.repeat_interleave(fmt.group // group, 1) for part in (scales, zeros))

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from qkernels.bench.contender import Bound, Call, Contender, Unsupported
-from qkernels.bench.peers.common import all_rows
 from qkernels.ops import DTYPES
 from qkernels.weight import QuantizedWeight
 
@@ -48,11 +47,9 @@ def _grouped(x: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
 
 def _for_stacks(name: str, fn: Call, waits: bool) -> Contender:
     def prepare(w: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Bound:
-        if len(w.shape) != 3:
-            raise Unsupported("takes only a stack of experts")
         return _dense(w, dtype, fn, waits)
 
-    return Contender(name, prepare, typed=True, stacks=True)
+    return Contender(name, prepare, typed=True, stacks=True, matrices=False)
 
 
 def _int4(w: QuantizedWeight) -> Bound:
@@ -63,7 +60,7 @@ def _int4(w: QuantizedWeight) -> Bound:
         raise Unsupported("torch's int4 kernel holds evenly spaced 4-bit values with one scale")
     if n % 16:
         raise Unsupported("torch's int4 kernel needs N to be a multiple of 16")
-    rows, k, on_cpu = all_rows(w), w.shape[1], w.device.type == "cpu"
+    rows, k, on_cpu = w.canonical(), w.shape[1], w.device.type == "cpu"
     scales_and_zeros = torch.stack(rows.line(8), dim=-1).transpose(0, 1).bfloat16().contiguous()
     if on_cpu:
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(rows.codes.int(), 1)

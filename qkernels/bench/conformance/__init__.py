@@ -1,0 +1,1 @@
+"""Conformance: any kernel, through the faults that others' kernels have had."""

@@ -1,0 +1,1 @@
+"""What a kernel's author calls: `check`, `compare` and `regressions`."""

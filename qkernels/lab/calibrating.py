@@ -1,0 +1,85 @@
+"""How far `regressions` can be trusted on this machine: identical code, and a planted slowdown."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import chdir
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from qkernels.lab.regressing import regressions
+from qkernels.runner.params import project_root
+
+SLOWDOWN = 0.15
+STUDY = "batch_sweep"
+PARAMS = """
+device: cpu
+shapes: [2048x4096]
+m: [1, 16]
+threads: [1, all]
+rounds: 12
+batch_rounds: 12
+kernels: kernel.py::planted
+contenders: [dot, ggml, ggml-repack]
+"""
+KERNEL = """
+from time import perf_counter
+import qkernels as qk
+
+@qk.declare(activations="int8")
+def planted(x, w):
+    start = perf_counter()
+    y = qk.matmul(x, w, activations="int8")
+    end = start + {factor} * (perf_counter() - start)
+    while perf_counter() < end:
+        pass
+    return y
+"""
+
+
+def _git(*arguments: str) -> None:
+    identity = ["-c", "user.name=qkernels", "-c", "user.email=", "-c", "commit.gpgsign=false"]
+    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
+
+
+def _plant(factor: float) -> None:
+    Path("kernel.py").write_text(KERNEL.format(factor=factor))
+
+
+def _stored(name: str, factor: float) -> Path:
+    _plant(factor)
+    command = [sys.executable, "-m", "qkernels.runner", "figures", "--no-report", "--name", name]
+    subprocess.run(command, check=True, capture_output=True)
+    return Path("outputs", name, STUDY)
+
+
+def trials(count: int, revisions: bool) -> Iterator[tuple[bool, bool]]:
+    """Whether identical code raised an alarm, and whether the slower kernel did.
+
+    Each result is from a process of its own. With stored results, the slower kernel also has to
+    be the one that is blamed.
+    """
+    notebook = project_root() / "notebooks" / f"{STUDY}.ipynb"
+    with TemporaryDirectory() as folder, chdir(folder):
+        for part in ("notebooks", "params"):
+            Path(part).mkdir()
+        shutil.copy(notebook, "notebooks")
+        Path("params", f"{STUDY}.yaml").write_text(PARAMS)
+        _plant(1)
+        for step in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "The kernel"]):
+            _git(*step)
+        before = None if revisions else _stored("0", 1)
+        for trial in range(1, count + 1):
+            if before:
+                slow, again = _stored(f"slow{trial}", 1 + SLOWDOWN), _stored(str(trial), 1)
+                same, slower, before = regressions(before, again), regressions(before, slow), again
+            else:
+                _plant(1)
+                same = regressions("HEAD", study=STUDY)
+                _plant(1 + SLOWDOWN)
+                slower = regressions("HEAD", study=STUDY)
+            yield (
+                not same.passed,
+                "slower" in set(slower.cases.query("contender == 'planted'").verdict),
+            )
