@@ -106,7 +106,7 @@ def test_a_failure_is_shrunk_and_drawn():
     (failure,) = qk.check(
         faulty.drops_the_last_rows, "q4_0", only=f"{hazards.PLAIN}: normal, M=3 N=37 K=32, float32"
     ).failures
-    assert "15 of 111 outputs, in tokens 0 to 2 and columns 32 to 36" in str(failure)
+    assert "15 of 111 outputs (tokens 0 to 2, columns 32 to 36)" in str(failure)
     drawn = failure.figure().axes[0].images[0].get_array()
     assert ((drawn > 1) == (np.arange(37) >= 32)).all()
 

@@ -85,7 +85,8 @@ class Conformance:
         from qkernels import plots
 
         parts = [f"<p><b>{escape(self.summary)}</b></p>", plots.show(self.to_dataframe()).data]
-        for failure in self.failures:
+        inputs = [failure.smallest.trial.input for failure in self.failures]
+        for failure in (self.failures[inputs.index(one)] for one in dict.fromkeys(inputs)):
             figure = failure.figure()
             parts += [
                 f"<p><b>{escape(failure.hazard)}</b>: {escape(str(failure))}</p>",

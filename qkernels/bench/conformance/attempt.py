@@ -65,7 +65,7 @@ def _where(wrong: Tensor, routed: bool) -> str:
         return f"{name} {first}" if first == last else f"{name}s {first} to {last}"
 
     places = extent("pair" if routed else "token", wrong.any(1)), extent("column", wrong.any(0))
-    return f"{int(wrong.sum())} of {wrong.numel()} outputs, in {' and '.join(places)}"
+    return f"{int(wrong.sum())} of {wrong.numel()} outputs ({', '.join(places)})"
 
 
 class Attempt:
@@ -136,7 +136,7 @@ class Attempt:
             at = divmod(int(excess.argmax()), excess.shape[1])
             worst = f"[{at[0]}, {at[1]}] is {flat[at]:.6g}, not {expected.y[at]:.6g}"
             where = _where(wrong, problem.experts is not None)
-            self.faults.append(replace(fault, reason=f"{where}, are wrong: {worst}"))
+            self.faults.append(replace(fault, reason=f"wrong in {where}: {worst}"))
         elif problem.pooled and min(y.numel(), x.numel()) >= _POOL:
             try:
                 Reference.of(x, problem.w, problem.experts).judge(y, activations)

@@ -195,7 +195,7 @@ def _other_group(s: Source) -> Problem:
     listed = [get_format(name) for name in s.formats]
     others = (f for f in listed or _siblings(s.format) if f != s.format and s.k % f.block == 0)
     if not (other := next(others, None)):
-        raise Unsupported(f"no other format differs from {s.format} in its group alone")
+        raise Unsupported("there is no other group size to try")
     sibling = replace(s, format=other)
     probe = None if listed else replace(sibling, n=7 * s.n, k=5 * s.k).problem()
     return replace(sibling.problem(), before=s.problem(), probe=probe)

@@ -101,10 +101,10 @@ def cases(room: Room, seed: int) -> dict[str, list[Case]]:
     return {
         PLAIN: [("normal", 16, 64, 256), *_each("an input for each expert") * routed],
         "rows past the last full tile": [
-            ("normal", m, n, 256) for m, n in [(1, 1), (3, 17), (1, 1001), (33, 64)]
+            ("normal", m, n, 256) for m, n in [(3, 145), (1, 1), (1, 17), (1, 1001), (33, 64)]
         ],
         "K past the last full tile": [
-            ("normal", m, 32, k)
+            ("normal", m, 64, k)
             for m, k in [(1, 3 * step), (1, 704), (1, 2880), (33, 704), (33, 2880)]
         ],
         "half-precision overflow inside": _each("x near 60,000", k=256),
