@@ -18,7 +18,8 @@ from qkernels.runner.cli import app
 
 
 def noisy(rng, contender, ms, noise=0.02, rounds=12, **more):
-    return case(contender, ms, samples=list(ms / 1e3 * rng.lognormal(0, noise, rounds)), **more)
+    samples = list(ms / 1e3 * rng.lognormal(0, noise, rounds))
+    return case(contender, ms, samples=samples, **{"bandwidth": 1e10} | more)
 
 
 def run(rng, ours=1, peer=2, **more):
@@ -41,12 +42,20 @@ def verdict(old, new):
         ({"ours": 3, "rounds": 3}, ("inconclusive", True)),
         ({"ours": 1.3, "peer": 2.6}, ("inconclusive", True)),  # the machine was slower
         ({"peer": 4}, ("inconclusive", True)),
+        ({"ours": 1.3, "bandwidth": 7e9}, ("inconclusive", True)),  # or its memory was
         ({"ours": 2, "peer": 2.4}, ("slower", False)),
     ],
 )
 def test_a_verdict_on_two_runs(new, expected):
     rng = np.random.default_rng(0)
     assert verdict(run(rng), run(rng, **new)) == expected
+
+
+def test_a_rival_of_the_same_speed_takes_the_drift_out():
+    rng = np.random.default_rng(0)
+    before = run(rng, 1, 1.1)
+    assert verdict(before, run(rng, 1.3, 1.43)) == ("same", True)
+    assert verdict(before, run(rng, 0.92, 0.88)) == ("slower", False)
 
 
 @pytest.mark.parametrize(

@@ -78,5 +78,7 @@ class Case:
     """The largest, from the baseline's result."""
     mismatches: int | None = None
     """Outputs whose bits differ from the baseline's."""
+    bandwidth: float = 0.0
+    """Bytes a second that probes usually read in the same rounds, if there were any."""
     guest: bool = False
     """Whether it is a user's own kernel: neither ours nor a peer."""

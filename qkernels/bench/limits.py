@@ -86,6 +86,8 @@ class Prober:
         self._data.view(torch.float32).fill_(0.5)
         self._probes = partial(_gpu_probes if on_gpu else _cpu_probes, self._data)
         self._rates: dict[int, dict[str, float]] = {}
+        self.reads: list[float] = []
+        """Bytes a second, in each call of the latest `turn`."""
 
     def turn(self, threads: int) -> Callable[[], None]:
         """A turn at torch's present number of threads. Each tries the next probe of each kind."""
@@ -98,10 +100,13 @@ class Prober:
                 start = time.perf_counter()
                 next(ways)()
                 wait_for(self._data)
-                rates[name] = max(rates.get(name, 0), work / (time.perf_counter() - start))
+                rate = work / (time.perf_counter() - start)
+                rates[name] = max(rates.get(name, 0), rate)
+                self.reads += [rate] * (name == "read")
 
         for _ in range(0 if rates else 4):  # every probe runs, however few the rounds
             take()
+        self.reads = []
         return take
 
     def limits(self) -> list[Limits]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from statistics import median
 from typing import Any
 
 import torch
@@ -120,6 +121,7 @@ def _heat(
             products = entrant.products(given)
             facts[i] |= {
                 "bytes": course.bytes(entrant, given),
+                "bandwidth": short(median(prober.reads)) if prober else 0,
                 "detail": detail(given.x) if callable(detail) else detail,
                 "samples": [short(sample / products) for sample in lane.samples],
                 "eager_samples": list(map(short, lane.eager_samples)),

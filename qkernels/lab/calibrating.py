@@ -9,21 +9,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from qkernels.lab.regressing import regressions
+from qkernels.results.changes import SLOWER
 from qkernels.runner.params import project_root
 
 SLOWDOWN = 0.15
 STUDY = "batch_sweep"
-PARAMS = """
+_SHAPE, _TOKENS = "2048x4096", [1, 16]
+_PARAMS = f"""
 device: cpu
-shapes: [2048x4096]
-m: [1, 16]
-threads: [1, all]
-rounds: 12
-batch_rounds: 12
+shapes: {_SHAPE}
+m: {_TOKENS}
 kernels: kernel.py::planted
-contenders: [dot, ggml, ggml-repack]
+contenders: [dot]
 """
-KERNEL = """
+_RACE = f"""
+import sys, qkernels as qk
+rivals = ["dot", "ggml", "ggml-repack"]
+race = qk.compare("kernel.py::planted", "{_SHAPE}", m={_TOKENS}, rivals=rivals, device="cpu")
+race.save(sys.argv[1])
+"""
+_KERNEL = """
 from time import perf_counter
 import qkernels as qk
 
@@ -44,28 +49,26 @@ def _git(*arguments: str) -> None:
 
 
 def _plant(factor: float) -> None:
-    Path("kernel.py").write_text(KERNEL.format(factor=factor))
+    Path("kernel.py").write_text(_KERNEL.format(factor=factor))
 
 
 def _stored(name: str, factor: float) -> Path:
     _plant(factor)
-    command = [sys.executable, "-m", "qkernels.runner", "figures", "--no-report", "--name", name]
-    subprocess.run(command, check=True, capture_output=True)
-    return Path("outputs", name, STUDY)
+    subprocess.run([sys.executable, "-c", _RACE, f"{name}.json"], check=True)
+    return Path(f"{name}.json")
 
 
-def trials(count: int, revisions: bool) -> Iterator[tuple[bool, bool]]:
-    """Whether identical code raised an alarm, and whether the slower kernel did.
+def trials(count: int, revisions: bool) -> Iterator[tuple[bool, float]]:
+    """Whether identical code raised any alarm, and the share of the slower cases that did.
 
-    Each result is from a process of its own. With stored results, the slower kernel also has to
-    be the one that is blamed.
+    Each stored result is from a process of its own.
     """
     notebook = project_root() / "notebooks" / f"{STUDY}.ipynb"
     with TemporaryDirectory() as folder, chdir(folder):
         for part in ("notebooks", "params"):
             Path(part).mkdir()
         shutil.copy(notebook, "notebooks")
-        Path("params", f"{STUDY}.yaml").write_text(PARAMS)
+        Path("params", f"{STUDY}.yaml").write_text(_PARAMS)
         _plant(1)
         for step in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "The kernel"]):
             _git(*step)
@@ -79,7 +82,5 @@ def trials(count: int, revisions: bool) -> Iterator[tuple[bool, bool]]:
                 same = regressions("HEAD", study=STUDY)
                 _plant(1 + SLOWDOWN)
                 slower = regressions("HEAD", study=STUDY)
-            yield (
-                not same.passed,
-                "slower" in set(slower.cases.query("contender == 'planted'").verdict),
-            )
+            planted = slower.cases.query("contender == 'planted'")
+            yield not same.passed, float(planted.verdict.eq(SLOWER).mean())

@@ -16,6 +16,9 @@ _FALSE_ALARMS = 0.05
 """For a whole comparison. Its cases share it."""
 _BETWEEN_RUNS = 0.015
 """How much a run's median varies beyond what its own samples show, after the rivals' drift."""
+_ALIKE = 1.3
+_MEMORY_SHARE = 0.3
+"""From this share of the read bandwidth, a case may follow the memory's drift."""
 _FEWEST = 6
 """Rounds, for a verdict."""
 _CASE = ["contender", "shape", "origin", "format", "dtype", "cache", "m", "threads"]
@@ -65,19 +68,25 @@ def _apart(old: np.ndarray, new: np.ndarray, alpha: float) -> np.ndarray:
 
 
 def _unpaired(case: Any, heat: pd.DataFrame, alpha: float) -> np.ndarray:
-    """The machine drifts between runs. Rivals whose code is the same tell by how much.
+    """The machine drifts between runs. A rival whose code is the same tells by how much.
 
-    They may be bound by something else, so the interval spans the change both with and without.
+    If it reads about as fast, it drifts alike. If not, it may be bound by something else. Then the
+    interval spans the change as measured, net of the rival's, and net of the memory's.
     """
-    raw = _apart(np.log(case.samples_old), np.log(case.samples_new), alpha)
-    steady = ~heat.guest & (~heat.ours | (heat.source_old == heat.source_new))
-    rivals = heat[steady & (heat.contender != case.contender)]
-    if rivals.empty:
-        return raw
-    rival = rivals.loc[np.log(rivals.ms_old / case.ms_old).abs().idxmin()]
-    old, new = (np.log(np.divide(case[s], rival[s])) for s in ("samples_old", "samples_new"))
-    net = _apart(old, new, alpha)
-    return np.array([net[0], min(raw[1], net[1]), max(raw[2], net[2])])
+    views = [_apart(np.log(case.samples_old), np.log(case.samples_new), alpha)]
+    if case.read_share_old > _MEMORY_SHARE and case.bandwidth_old and case.bandwidth_new:
+        views.append(views[0] + math.log(case.bandwidth_new / case.bandwidth_old))
+    same_code = (heat.versions_old == heat.versions_new).where(
+        heat.peer, heat.source_old == heat.source_new
+    )
+    rivals = heat[same_code & ~heat.guest & (heat.contender != case.contender)]
+    if len(rivals):
+        unlike = np.log(rivals.gb_per_s_old / case.gb_per_s_old).abs()
+        rival = rivals.loc[unlike.idxmin()]
+        old, new = (np.log(np.divide(case[s], rival[s])) for s in ("samples_old", "samples_new"))
+        views = [_apart(old, new, alpha), *(views if unlike.min() > math.log(_ALIKE) else [])]
+    changes, lows, highs = np.transpose(views)
+    return np.array([changes[0], lows.min(), highs.max()])
 
 
 def _verdict(ratio: float, low: float, high: float, threshold: float) -> str:

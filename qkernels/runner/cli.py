@@ -252,9 +252,12 @@ def calibrate(trials: Annotated[int, typer.Option(min=1, help="Of each kind.")] 
 
     for kind, revisions in (("stored results", False), ("revisions", True)):
         done = tqdm(calibrating.trials(trials, revisions), kind, trials, disable=None)
-        alarms, caught = map(sum, zip(*done, strict=True))
-        slowdown = f"a slowdown of {calibrating.SLOWDOWN:.0%} caught in {caught} of {trials}"
-        typer.echo(f"{kind}: {alarms} false alarms in {trials}; {slowdown}")
+        alarms, shares = zip(*done, strict=True)
+        typer.echo(
+            f"{kind}: {sum(alarms)} false alarms in {trials} comparisons. A slowdown of "
+            f"{calibrating.SLOWDOWN:.0%} was caught in {sum(map(bool, shares))}, "
+            f"and in {sum(shares) / trials:.0%} of its cases."
+        )
 
 
 @app.command()
