@@ -196,6 +196,13 @@ def launch(masked, x, w, out):
     grid = (len(x), triton.cdiv(w.shape[0], 512))
     kernel[grid](x.contiguous(), w.dequantize(), out, *w.shape, masked)
 
+@triton.jit
+def assembled(x):
+    tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.float32, True, 1)
+
+def in_assembly(x, w):
+    assembled[1,](x)
+
 def sound(x, w, out):
     launch(True, x, w, out)
 
@@ -214,6 +221,13 @@ def test_a_triton_kernel_is_checked_without_a_gpu_and_never_timed(tmp_path, monk
     assert "interpreter" in sound.summary
     assert [sound.results[hazard] for hazard in some] == ["passed", *["not run"] * 3]
     assert triton.runtime.JITFunction.run is launch
+    for name, limits, why in [
+        ("sound", {"dtypes": "bfloat16"}, "wrongly"),
+        ("in_assembly", {}, "cannot"),
+    ]:
+        unknown = qk.check(f"{file}::{name}", "q4_0", device="cpu", **limits)
+        assert (unknown.passed, set(unknown.results.values())) == (False, {"not run"})
+        assert all(why in note for note in unknown.to_dataframe().note)
     run = CliRunner().invoke(
         app, ["check", f"{file}::unmasked", "q4_0", "--device=cpu", "--seconds=1"]
     )

@@ -168,3 +168,9 @@ def test_the_tutorial_finds_its_fault_and_mends_it(project, monkeypatch):
     notebook.cells += [nbformat.v4.new_code_cell("print(first.failures[0].hazard, mended.passed)")]
     done = execute(notebook, {"shapes": ["64x256"], "cache": "hot"}, project / "done.ipynb")
     assert done.cells[-1].outputs[0].text == "rows past the last full tile True\n"
+
+
+def test_the_manuals_example_runs(capsys):
+    page = (Path(__file__).parents[1] / "docs" / "authors.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert "Cases, without peers" in capsys.readouterr().out

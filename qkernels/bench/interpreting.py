@@ -65,8 +65,15 @@ def interpreting() -> Iterator[Launches]:
         with undo:
             undo.callback(patched.clear)
             language(kernel)
-            if not warmup:
-                launch(*arguments, **options)
+            try:
+                if not warmup:
+                    launch(*arguments, **options)
+            except Exception as error:
+                if isinstance(error.__cause__, NotImplementedError):
+                    raise Unsupported(
+                        f"Triton's interpreter cannot run it: {error.__cause__}"
+                    ) from None
+                raise
 
     def language(kernel: Any) -> None:
         """Triton would do this for each call of a device function, and never undo it."""

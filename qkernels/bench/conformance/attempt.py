@@ -48,15 +48,16 @@ class _Guarded:
     def bits(self) -> Tensor:
         return self._memory.view(torch.uint8).clone()
 
+
+class _Output(_Guarded):
+    def __init__(self, like: Tensor, rows: int) -> None:
+        super().__init__(like, rows)
+        self._memory.view(torch.uint8).fill_(255)  # another NaN than a kernel could get from x
+
     def spoilt(self) -> int:
-        """Of the guards around a contiguous tensor: how many numbers were written."""
-        before, after = (
-            self._memory[: self._margin],
-            self._memory[self._margin + self.tensor.numel() :],
-        )
-        fresh = before.new_full((1,), torch.nan).view(torch.uint8)
-        parts = (part.view(torch.uint8).view(-1, len(fresh)) for part in (before, after))
-        return sum(int(part.ne(fresh).any(1).sum()) for part in parts)
+        """How many numbers of the guards were written."""
+        written = self._memory.view(torch.uint8).view(len(self._memory), -1).ne(255).any(1)
+        return int(written.sum() - written[self._margin :][: self.tensor.numel()].sum())
 
 
 def _where(wrong: Tensor, routed: bool) -> str:
@@ -98,7 +99,7 @@ class Attempt:
         w, routing = w if problem.corner else w.clone(), {}
         if problem.experts is not None:
             routing = {"experts": problem.experts.to(self.device, copy=True)}
-        shape = (*next(iter(routing.values()), x.tensor[:, :1].squeeze(1)).shape, w.shape[-2])
+        shape = (*(routing["experts"].shape if routing else [len(self.x)]), w.shape[-2])
         inputs = {"x": x.bits} | {name: ids.clone for name, ids in routing.items()}
         inputs |= {} if problem.corner else {"w": w.data.clone}
         before, results = {name: read() for name, read in inputs.items()}, []
@@ -106,7 +107,7 @@ class Attempt:
         start = time.perf_counter()
         call = partial(contender.prepared(w, dtype), x.tensor, **routing)
         for _ in range(problem.calls):
-            out = _Guarded(x.tensor.new_empty(()).expand(shape), rows) if contender.out else None
+            out = _Output(x.tensor.new_empty(()).expand(shape), rows) if contender.out else None
             y = call(out=out.tensor) if out else call()
             wait_for(x.tensor)
             if not isinstance(y, Tensor) or (y.shape, y.dtype) != (shape, dtype):

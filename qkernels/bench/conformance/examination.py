@@ -11,7 +11,15 @@ import torch
 from qkernels.bench.conformance import hazards
 from qkernels.bench.conformance.attempt import MISSHAPEN, RAISED, Attempt, Fault
 from qkernels.bench.conformance.draws import DRAWS, Problem, Source
-from qkernels.bench.conformance.hazards import BFLOAT16, CHANGED, OUTSIDE, Room, Trial, type_name
+from qkernels.bench.conformance.hazards import (
+    BFLOAT16,
+    CHANGED,
+    OUTSIDE,
+    PLAIN,
+    Room,
+    Trial,
+    type_name,
+)
 from qkernels.bench.contender import Contender, Unsupported
 from qkernels.bench.interpreting import Launches, interpreting
 from qkernels.bench.machine import free_bytes
@@ -85,7 +93,10 @@ class Examination:
 
     def _why_idle(self, hazard: str, dtypes: list[torch.dtype]) -> str:
         if not dtypes:
-            return "the kernel does not run on a plain input"
+            reasons = (
+                why for outcome in (PLAIN, BFLOAT16) for why in self.outcomes[outcome].skipped
+            )
+            return next(reasons, "the kernel does not run on a plain input")
         if hazard == OUTSIDE and not self.contender.out:
             return "the kernel has no parameter `out`"
         return "the kernel does not take bfloat16" if hazard == BFLOAT16 else "no trial ran"

@@ -16,6 +16,7 @@ from qkernels.weight import QuantizedWeight
 _MOST_NODES = 2048
 _LONG_PRODUCT = 2**29
 """Multiply-adds."""
+_MANY_TOKENS = 64
 
 
 def _arrays(held: Integers, bits: int) -> list[np.ndarray]:
@@ -119,7 +120,13 @@ def _prepare(w: QuantizedWeight, accuracy_level: int, lookup: bool) -> Series:
     attributes = {"K": k, "N": n, "bits": fmt.bits, "block_size": held.group}
     products = partial(_Products, arrays, attributes | {"accuracy_level": accuracy_level}, lookup)
     detail = f"{version}, accuracy_level={accuracy_level}"
-    return Series(products, nbytes, _MOST_NODES, detail, single_from=_LONG_PRODUCT / (n * k))
+    return Series(
+        products,
+        nbytes,
+        _MOST_NODES,
+        detail,
+        single_from=min(_MANY_TOKENS, _LONG_PRODUCT / (n * k)),
+    )
 
 
 def _contender(name: str, activations: str, lookup: bool = False) -> Contender:
