@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,7 @@ def linked(scheme, path):
     return path
 
 
-def emulated(program, core, x, data, n, exact):
+def emulated(program, core, data, n, exact, x):
     memory = np.memmap(program.with_suffix(".bin"), np.uint8, "w+", shape=SIZE)
     at_x, at_w, at_y, (m, k) = 128, SIZE // 4, SIZE * 3 // 4, x.shape
     sizes = (m, 1, 1, x.itemsize, n, k, 14 * exact, 0)
@@ -83,15 +84,10 @@ def test_results_under_emulation(name, kernel, fmt, tmp_path, request):
     data, kinds = laid_out(w, layout), [cpu.scheme_for(layout, isa, m == "exact") for m in MODES]
     programs = {kind: linked(kind(layout, isa), tmp_path / kind.__name__) for kind in set(kinds)}
     for activations, kind in zip(MODES, kinds, strict=True):
-        for m, dtype in [
-            (1, torch.float32),
-            (6, torch.bfloat16),
-            (7, torch.float32),
-            (18, torch.float32),
-        ]:
-            x = torch.randn(m, 768).to(dtype)
-            y = emulated(programs[kind], CORES[name], x, data, 270, activations == "exact")
-            assert_within_bound(y, x, w, activations)
+        run = partial(emulated, programs[kind], CORES[name], data, 270, activations == "exact")
+        x, half = torch.randn(26, 768), torch.randn(6, 768).bfloat16()
+        assert_within_bound(torch.cat([*map(run, x.split([1, 7, 18]))]), x, w, activations)
+        assert_within_bound(run(half), half, w, activations)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+import loky
 import pytest
 import torch
 from numerics import assert_within_bound
@@ -26,6 +27,7 @@ from qkernels.bench.peers import ggml_cuda, ggml_library
 from qkernels.bench.race import race
 from qkernels.bench.registry import CONTENDERS
 from qkernels.bench.stopwatch import interleave
+from qkernels.bench.supervisor import live_worker
 from qkernels.formats.ggml import BLOCKS
 
 SMALL = bench.Workload(64, 256)
@@ -283,3 +285,10 @@ def test_a_gpu_that_torch_cannot_see_is_explained(tmp_path, monkeypatch, cuda, v
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert re.search(f"NVIDIA T4.*{advice}", machine.unseen_gpu())
+
+
+def test_a_crash_is_noticed_after_the_worker_was_idle():
+    live_worker(idle_seconds=0.2)
+    time.sleep(1)
+    with pytest.raises(loky.BrokenProcessPool):
+        live_worker(idle_seconds=0.2).submit(os._exit, 1).result(30)

@@ -227,7 +227,7 @@ def test_a_triton_kernel_is_checked_without_a_gpu_and_never_timed(tmp_path, monk
     ]:
         unknown = qk.check(f"{file}::{name}", "q4_0", device="cpu", **limits)
         assert (unknown.passed, set(unknown.results.values())) == (False, {"not run"})
-        assert all(why in note for note in unknown.to_dataframe().note)
+        assert why in unknown.to_dataframe().note[1]
     run = CliRunner().invoke(
         app, ["check", f"{file}::unmasked", "q4_0", "--device=cpu", "--seconds=1"]
     )

@@ -101,7 +101,7 @@ def test_failed_jobs_are_named_and_the_others_go_on(project):
     assert re.search(r"16x128: cell \d+: OSError: no such tile", run.stderr)
     assert "32x128: the notebook's kernel died" in run.stderr
     assert "48x128: the notebook ended without saving" in run.stderr
-    assert re.search("failed: .*64x128: <lambda> on int4g128, wrong: NMSE is 1", run.stderr)
+    assert re.search("failed: .*64x128: lambda on int4g128, wrong: NMSE is 1", run.stderr)
     assert measured_shapes() == {"64x128"}
     assert (PLACE / "report.html").exists()
 

@@ -87,7 +87,7 @@ def _conversion(dense: Tensor, w: QuantizedWeight) -> Conversion:
         ratio = error / (_error(from_ggml(quantize_blocks(sample, fmt), fmt), sample) or 1)
         calls.append(partial(quantize_blocks, sample, fmt))
     ours_ns, *theirs = (seconds / sample.numel() * 1e9 for seconds in _seconds(*calls))
-    rows = 2**20
+    rows = 2**30  # so many that what a matrix has only once does not count
     bits = round(8 * w.layout.nbytes(rows, k) / (rows * k), 4)
     others = (_import_rate(w), theirs[0] if theirs else None, ratio)
     rounded = (number and short(number) for number in others)

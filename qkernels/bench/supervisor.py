@@ -87,6 +87,13 @@ def _work(
     return done
 
 
+def live_worker(idle_seconds: float = 10) -> loky.ProcessPoolExecutor:
+    """If loky has to replace an idle worker for a task, it does not notice that task's crash."""
+    worker = loky.get_reusable_executor(max_workers=1, timeout=idle_seconds)
+    worker.submit(int).result()
+    return worker
+
+
 def _here(
     field: list[Entry], workload: Workload, settings: Settings
 ) -> tuple[list[Case], list[Limits]]:
@@ -107,7 +114,7 @@ def _supervised(
         watch = partial(_watched, note, os.getpid(), timeout)
         while True:
             note.write_text("")
-            worker = loky.get_reusable_executor(max_workers=1, timeout=10)
+            worker = live_worker()
             try:
                 done: tuple[list[Case], list[Limits]] = worker.submit(
                     _work, field, workload, settings, watch, failed

@@ -14,6 +14,7 @@ from qkernels import plots
 from qkernels.bench.conformance import hazards
 from qkernels.bench.machine import describe, versions
 from qkernels.bench.registry import CONTENDERS, PEERS
+from qkernels.bench.supervisor import live_worker
 from qkernels.lab.checking import FAILED, NOT_RUN, PASSED, Conformance, check
 from qkernels.runner.report import write_page
 
@@ -27,8 +28,7 @@ def _isolated(name: str, fmt: str, device: str, gathered: bool, only: list[str])
     """A crash costs only the hazard in which it happens."""
     options = {"gathered": True} if gathered else {}
     try:
-        worker = loky.get_reusable_executor(max_workers=1)
-        return worker.submit(check, name, fmt, device=device, only=only, **options).result()
+        return live_worker().submit(check, name, fmt, device=device, only=only, **options).result()
     except loky.BrokenProcessPool:
         if len(only) == 1:
             return Conformance("", [(only[0], FAILED, 0, "crashed its process")], [])

@@ -17,8 +17,8 @@ from qkernels.bench.stopwatch import wait_for
 RAISED, MISSHAPEN, WRONG, UNSTABLE = "raised", "misshapen", "wrong", "unstable"
 _GUARD_ROWS = 256
 """More than a tile overshoots by, so that a stray access lands in a guard and harms nothing."""
-_POOL = 1024
-"""With fewer outputs or activations, a sound kernel may miss a pooled bound by chance."""
+_POOL = {"exact": 1024, "int8": 4096}
+"""Activations. With fewer, or under 1024 outputs, a sound kernel may miss a bound by chance."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Attempt:
             worst = f"[{at[0]}, {at[1]}] is {flat[at]:.6g}, not {expected.y[at]:.6g}"
             where = _where(wrong, problem.experts is not None)
             self.faults.append(replace(fault, reason=f"wrong in {where}: {worst}"))
-        elif problem.pooled and min(y.numel(), x.numel()) >= _POOL:
+        elif problem.pooled and y.numel() >= 1024 and x.numel() >= _POOL[activations]:
             try:
                 Reference.of(x, problem.w, problem.experts).judge(y, activations)
             except Wrong as error:
