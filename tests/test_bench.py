@@ -27,7 +27,7 @@ from qkernels.bench.peers import ggml_cuda, ggml_library
 from qkernels.bench.race import race
 from qkernels.bench.registry import CONTENDERS
 from qkernels.bench.stopwatch import interleave
-from qkernels.bench.supervisor import live_worker
+from qkernels.bench.supervisor import submit
 from qkernels.formats.ggml import BLOCKS
 
 SMALL = bench.Workload(64, 256)
@@ -288,7 +288,7 @@ def test_a_gpu_that_torch_cannot_see_is_explained(tmp_path, monkeypatch, cuda, v
 
 
 def test_a_crash_is_noticed_after_the_worker_was_idle():
-    live_worker(idle_seconds=0.2)
+    submit(int, idle_seconds=0.2).result()
     time.sleep(1)
     with pytest.raises(loky.BrokenProcessPool):
-        live_worker(idle_seconds=0.2).submit(os._exit, 1).result(30)
+        submit(lambda: os._exit(1), idle_seconds=0.2).result(30)

@@ -3,7 +3,8 @@
 import faulthandler
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import time
+from typing import TypeVar
 
 import loky
 import torch
@@ -24,6 +26,7 @@ from qkernels.bench.race import Watch, race
 from qkernels.bench.waits import Wait
 from qkernels.bench.workload import Workload
 
+T = TypeVar("T")
 MOST_IN_A_RACE = 10
 """Entries of one bit width, each with its own cold copies, that the memory estimate allows for."""
 WEIGHT_BYTES = 17
@@ -87,11 +90,12 @@ def _work(
     return done
 
 
-def live_worker(idle_seconds: float = 10) -> loky.ProcessPoolExecutor:
-    """If loky has to replace an idle worker for a task, it does not notice that task's crash."""
+def submit(task: Callable[[], T], idle_seconds: float = 10) -> Future[T]:
+    """To the worker. loky watches one that replaces an idle one only from the next task on."""
     worker = loky.get_reusable_executor(max_workers=1, timeout=idle_seconds)
-    worker.submit(int).result()
-    return worker
+    future: Future[T] = worker.submit(task)
+    worker.submit(int)
+    return future
 
 
 def _here(
@@ -114,12 +118,8 @@ def _supervised(
         watch = partial(_watched, note, os.getpid(), timeout)
         while True:
             note.write_text("")
-            worker = live_worker()
             try:
-                done: tuple[list[Case], list[Limits]] = worker.submit(
-                    _work, field, workload, settings, watch, failed
-                ).result()
-                return done
+                return submit(partial(_work, field, workload, settings, watch, failed)).result()
             except loky.BrokenProcessPool:
                 if not note.read_text():
                     raise
@@ -127,7 +127,7 @@ def _supervised(
                 hung = time() - float(since) >= timeout
                 failed[int(index)] = f"hung for {timeout:g} s" if hung else "crashed its process"
             except KeyboardInterrupt:
-                worker.shutdown(kill_workers=True)
+                loky.get_reusable_executor(max_workers=1, timeout=10).shutdown(kill_workers=True)
                 raise
 
 

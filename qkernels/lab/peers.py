@@ -1,9 +1,11 @@
 """`check` on every peer, and on our own kernels, as a report."""
 
 from collections.abc import Iterator
+from functools import partial
 from html import escape
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import loky
 import pandas as pd
@@ -14,7 +16,7 @@ from qkernels import plots
 from qkernels.bench.conformance import hazards
 from qkernels.bench.machine import describe, versions
 from qkernels.bench.registry import CONTENDERS, PEERS
-from qkernels.bench.supervisor import live_worker
+from qkernels.bench.supervisor import submit
 from qkernels.lab.checking import FAILED, NOT_RUN, PASSED, Conformance, check
 from qkernels.runner.report import write_page
 
@@ -26,9 +28,9 @@ _HAZARDS = list(hazards.cases(hazards.Room(1, 32, 1, False), 0))
 
 def _isolated(name: str, fmt: str, device: str, gathered: bool, only: list[str]) -> Conformance:
     """A crash costs only the hazard in which it happens."""
-    options = {"gathered": True} if gathered else {}
+    options: dict[str, Any] = {"gathered": True} if gathered else {}
     try:
-        return live_worker().submit(check, name, fmt, device=device, only=only, **options).result()
+        return submit(partial(check, name, fmt, device=device, only=only, **options)).result()
     except loky.BrokenProcessPool:
         if len(only) == 1:
             return Conformance("", [(only[0], FAILED, 0, "crashed its process")], [])
