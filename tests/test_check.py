@@ -95,6 +95,12 @@ def test_our_kernels_pass(name, fmt):
     assert result.passed, result
 
 
+def test_tiny_activations_may_count_as_zero():
+    assert qk.check(
+        lambda x, w: right(x * (x.abs() > 1e-20), w), "q4_0", only="zero or tiny groups"
+    )
+
+
 def test_a_failure_is_shrunk_and_drawn():
     result = qk.check(faulty.drops_the_end_of_k, "q4_0", only="K past the last full tile")
     (failure,) = result.failures

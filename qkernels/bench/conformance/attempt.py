@@ -129,6 +129,7 @@ class Attempt:
         problem, activations = self.problem.corner or self.problem, self.contender.activations
         x = problem.x.to(y.dtype)
         expected = Expected.of(x, problem.w, problem.experts, activations)
+        expected = replace(expected, room=expected.room + problem.negligible)
         if y.numel() and not expected.room.isfinite().any() and not expected.y.isnan().any():
             raise Unsupported(f"{y.dtype} cannot hold these weights or their results")
         excess, flat = expected.excess(y), y.flatten(0, -2)

@@ -38,6 +38,8 @@ class Problem:
     """x's place in memory."""
     pooled: bool = False
     """Whether the data is of the kind that the bounds on pooled errors are stated for."""
+    negligible: float = 0
+    """Any error up to this is allowed."""
     calls: int = 1
     """All must give the same bits."""
     before: "Problem | None" = None
@@ -127,13 +129,13 @@ def _quiet_x(value: float, s: Source) -> Problem:
     """A whole token, and half of each other, so that a group of any size is hit."""
     x = s.normal(s.m, s.k)
     x[:, : s.k // 2], x[1:2] = value, value
-    return s.problem(x)
+    return replace(s.problem(x), negligible=value * s.k)
 
 
 def _quiet_w(value: float, s: Source) -> Problem:
     dense = s.normal(*s.shape)
     dense[..., : s.k // 2], dense[..., 1:2, :] = value, value
-    return s.problem(w=s.quantized(dense))
+    return replace(s.problem(w=s.quantized(dense)), negligible=value * s.k)
 
 
 def _scaled(largest: bool, s: Source) -> Problem:
