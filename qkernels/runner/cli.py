@@ -13,15 +13,15 @@ import typer
 from tqdm import tqdm
 
 from qkernels.bench.exhibits.forms import INTERPRETING
-from qkernels.bench.machine import describe, unseen_gpu
+from qkernels.bench.machine import unseen_gpu
 from qkernels.lab import checking
 from qkernels.results.changes import THRESHOLD
-from qkernels.results.store import RESULTS, TARGETS, ResultsError, folder, merge
+from qkernels.results.store import RESULTS, ResultsError, folder, merge
 from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.jobs import Job, plan
 from qkernels.runner.params import OutOfReach, Params, ParamsError, project_root
-from qkernels.runner.report import render, write_index
+from qkernels.runner.report import publish, write_index
 from qkernels.runner.study import COMMAND_LINE, Study, parse_yaml, several_studies, study_names
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -104,17 +104,7 @@ def _lost_cases(job: Job) -> Iterator[str]:
 
 
 def _finish(places: dict[Path, Study], failures: list[str]) -> None:
-    with ThreadPoolExecutor(describe("cpu").threads) as pool:
-        reports = {place: pool.submit(render, study, place) for place, study in places.items()}
-    for place, report in reports.items():
-        try:
-            typer.echo(f"wrote {os.path.relpath(report.result())}")
-            if (place / TARGETS).exists():
-                typer.echo((place / TARGETS).read_text("utf-8"))
-        except NotebookFailed as error:
-            failures.append(f"the report in {os.path.relpath(place)}: {error}")
-    for outputs in {place.parents[1] for place in places}:
-        typer.echo(f"wrote {os.path.relpath(write_index(outputs))}")
+    failures += publish(places, typer.echo)
     for failure in failures:
         typer.echo(f"failed: {failure}", err=True)
     raise typer.Exit(bool(failures))
@@ -212,12 +202,12 @@ def check_peers(
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "auto", name: Name = ""
 ) -> None:
     """Run every peer through the known hazards, and write a report."""
-    from qkernels.lab.peers import publish  # plots take seconds to import
+    from qkernels.lab import peers  # plots take seconds to import
 
     with _refusing():
         params = Params.of({"device": device, "name": name, "shapes": "1x32"})
     place = folder(params.outputs_path, params.machine_name, "conformance")
-    for page in (publish(params.device, place), write_index(params.outputs_path)):
+    for page in (peers.publish(params.device, place), write_index(params.outputs_path)):
         typer.echo(f"wrote {os.path.relpath(page)}")
 
 

@@ -1,5 +1,8 @@
 """The report: the study's own notebook, run over stored results, as a page that stands alone."""
 
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from html import escape
 from pathlib import Path
 from urllib.parse import quote
@@ -7,8 +10,9 @@ from urllib.parse import quote
 from nbconvert import HTMLExporter
 
 from qkernels.atomic import write_atomically
-from qkernels.results.store import FINDING
-from qkernels.runner.execute import execute
+from qkernels.bench.machine import describe
+from qkernels.results.store import FINDING, TARGETS
+from qkernels.runner.execute import NotebookFailed, execute
 from qkernels.runner.study import Study
 
 _PAGE = """<!doctype html>
@@ -55,3 +59,20 @@ def write_index(outputs: Path) -> Path:
     head = "<tr><th>study</th><th>machine</th><th>finding</th></tr>"
     body = "\n".join(["<h1>qkernels results</h1>", "<table>", head, *rows, "</table>"])
     return write_page(outputs / "index.html", "qkernels", body)
+
+
+def publish(places: dict[Path, Study], say: Callable[[str], None]) -> list[str]:
+    """Write each place's report, and the index. The result says what failed."""
+    failures = []
+    with ThreadPoolExecutor(describe("cpu").threads) as pool:
+        reports = {place: pool.submit(render, study, place) for place, study in places.items()}
+    for place, report in reports.items():
+        try:
+            say(f"wrote {os.path.relpath(report.result())}")
+            if (place / TARGETS).exists():
+                say((place / TARGETS).read_text("utf-8"))
+        except NotebookFailed as error:
+            failures.append(f"the report in {os.path.relpath(place)}: {error}")
+    for outputs in {place.parents[1] for place in places}:
+        say(f"wrote {os.path.relpath(write_index(outputs))}")
+    return failures
