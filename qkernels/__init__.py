@@ -5,6 +5,7 @@ from typing import Any
 
 from qkernels.create import from_ggml, from_mlx, quantize, random_weight
 from qkernels.formats import FORMATS, Format, define_format, get_format
+from qkernels.models import quantize_model, summary
 from qkernels.ops import gather_matmul, matmul
 from qkernels.readers import load
 from qkernels.weight import QuantizedWeight
@@ -21,13 +22,16 @@ __all__ = [
     "load",
     "matmul",
     "quantize",
+    "quantize_model",
     "random_weight",
+    "summary",
 ]
 _OF_THE_LAB = {
     "Unsupported": "bench.contender",
     "check": "lab.checking",
     "compare": "lab.comparing",
     "declare": "bench.guests",
+    "load_model": "models.loading",
     "regressions": "lab.regressing",
 }
 

@@ -26,10 +26,10 @@ def matmul(
     weight's own repacks the weight for this one call: use `w.pack(kernel)` to keep the result.
     """
     facts = _facts(x, w, activations)
-    if _observed(x):
+    if observed(x):
         _validate(*facts)
         exact = activations == "exact"
-        return _op(x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[0], exact)
+        return _visible()(x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[0], exact)
     w = w if kernel is None else w.pack(kernel)
     return _plan(w.layout, facts)(x, w.data)
 
@@ -51,10 +51,10 @@ def gather_matmul(
         given = getattr(experts, "dtype", type(experts).__name__)
         raise TypeError(f"experts must be a torch tensor of integers, not {given}")
     facts: tuple[Any, ...] = (*_facts(x, w, activations), experts.shape, experts.device)
-    if _observed(x) or type(experts) is not Tensor:
+    if observed(x) or type(experts) is not Tensor:
         _validate(*facts)
         exact = activations == "exact"
-        return _op(
+        return _visible()(
             x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[1], exact, experts
         )
     w = w if kernel is None else w.pack(kernel)
@@ -101,7 +101,7 @@ def _validate(
         raise ValueError("the weight has no experts")
 
 
-def _observed(x: Tensor) -> bool:
+def observed(x: Tensor) -> bool:
     """Whether torch must see the call. The registered op costs more than a small kernel."""
     return bool(
         torch.compiler.is_compiling()
@@ -111,6 +111,12 @@ def _observed(x: Tensor) -> bool:
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def _visible() -> Run:
+    """An op with a gradient takes 24 us of Python a call, and one without takes 6."""
+    plain = torch.compiler.is_compiling() and not torch.is_grad_enabled()
+    return torch.ops.qkernels.inference.default if plain else _op
 
 
 def _orders(layout: Layout, data: Tensor, k: int, experts: Tensor | None) -> Tensor:
@@ -141,7 +147,7 @@ def _plan(layout: Layout, facts: tuple[Any, ...]) -> Run:
 
 
 @lru_cache(maxsize=1024)
-def _holding(
+def holding(
     format: str,
     kernel: str,
     device: Device,
@@ -159,8 +165,7 @@ def _holding(
     return layout, (*experts, n, k)
 
 
-@torch.library.custom_op("qkernels::matmul", mutates_args=())
-def _op(
+def _product(
     x: Tensor,
     data: Tensor,
     format: str,
@@ -171,7 +176,7 @@ def _op(
     experts: Tensor | None = None,
 ) -> Tensor:
     k, activations = x.shape[-1], "exact" if exact else "int8"
-    held, shape = _holding(
+    held, shape = holding(
         format, layout, data.device, data.dtype, data.shape, n, k, experts is not None
     )
     data = data.contiguous()
@@ -184,8 +189,7 @@ def _op(
     return _plan(held, (*facts, experts.shape, experts.device))(x, data, experts.long())
 
 
-@_op.register_fake
-def _(
+def _fake(
     x: Tensor,
     data: Tensor,
     format: str,
@@ -198,8 +202,7 @@ def _(
     return x.new_empty((*(x.shape[:-1] if experts is None else experts.shape), n))
 
 
-@_op.register_vmap
-def _(info: Any, dims: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
+def _mapped(info: Any, dims: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Tensor, int]:
     if len(rest) < 7 or rest[6] is None:
         return _op(x.movedim(dims[0], 0), *rest), 0
     x, experts = (  # the mapped axis joins the tokens
@@ -209,13 +212,21 @@ def _(info: Any, dims: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Tensor, 
     return _op(x.flatten(0, 1), *rest[:6], experts.flatten(0, 1)).unflatten(0, x.shape[:2]), 0
 
 
+_op = torch.library.custom_op("qkernels::matmul", _product, mutates_args=())
+torch.library.define("qkernels::inference", torch.library.infer_schema(_product, mutates_args=()))
+torch.library.impl("qkernels::inference", "default", _product)
+for _name in ("qkernels::matmul", "qkernels::inference"):
+    torch.library.register_fake(_name, _fake)
+    torch.library.register_vmap(_name, _mapped)
+
+
 @torch.library.custom_op("qkernels::matmul_backward", mutates_args=())
 def _backward_op(
     grad: Tensor, data: Tensor, format: str, layout: str, k: int, experts: Tensor | None = None
 ) -> Tensor:
     """`grad @ w.dequantize()`, for each row of grad. Rounding x counts as the identity."""
     facts = (data.device, data.dtype, data.shape, grad.shape[-1], k, experts is not None)
-    w = QuantizedWeight(data.contiguous(), *_holding(format, layout, *facts))
+    w = QuantizedWeight(data.contiguous(), *holding(format, layout, *facts))
     if not grad.numel():
         return grad.new_zeros((*grad.shape[:-1], k))
     experts = None if experts is None else experts.long()

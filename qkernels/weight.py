@@ -86,7 +86,7 @@ class QuantizedWeight:
         factors = {name: torch.cat([p.factors[name] for p in parts]) for name in parts[0].factors}
         return Canonical(self.format, torch.cat([p.codes for p in parts]), factors, parts[0].shared)
 
-    def _converted(
+    def converted(
         self, convert: Callable[[Canonical], Sequence[Tensor]], *parts: tuple[int, torch.dtype]
     ) -> list[Tensor]:
         """`parts` are the columns and the type of each tensor that `convert` gives."""
@@ -99,7 +99,7 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """The values, as float32."""
-        return self._converted(lambda rows: [rows.dequantize()], (self.shape[-1], torch.float32))[0]
+        return self.converted(lambda rows: [rows.dequantize()], (self.shape[-1], torch.float32))[0]
 
     def to_ggml(self, *, unscaled: bool = False) -> Tensor:
         """uint8 [..., N, bytes per row]: the blocks that `from_ggml` takes.
@@ -112,14 +112,14 @@ class QuantizedWeight:
                 "ggml's blocks cannot hold this weight's global scale; "
                 "use to_ggml(unscaled=True), and multiply by w.global_scale"
             )
-        return self._converted(lambda rows: [encode_blocks(rows)], part)[0]
+        return self.converted(lambda rows: [encode_blocks(rows)], part)[0]
 
     def to_mlx(self) -> dict[str, Any]:
         """The arguments of `from_mlx` that give these values, as torch tensors."""
         twin, k, scale = mlx_twin(self.format), self.shape[-1], self.global_scale
         factors = ((k // twin.group, factor.encoding.dtype) for factor in twin.factors)
         words = (k * twin.bits // 32, torch.int32)
-        codes, scales, *biases = self._converted(encode_arrays, words, *factors)
+        codes, scales, *biases = self.converted(encode_arrays, words, *factors)
         return {
             "codes": codes.view(torch.uint32),
             "scales": scales,
@@ -130,12 +130,12 @@ class QuantizedWeight:
             "global_scale": None if scale is None or scale.eq(1).all() else scale * NV_RANGE,
         }
 
-    def _host_copy(self) -> "QuantizedWeight":
+    def host_copy(self) -> "QuantizedWeight":
         """The same bytes in the same layout, where the CPU can read their rows."""
         return type(self)(self.data.cpu(), self.layout, self.shape)
 
     def _moved(self, device: torch.device, kernel: str) -> "QuantizedWeight":
-        return self.from_rows(self._host_copy().rows, self.shape, self.format, device, kernel)
+        return self.from_rows(self.host_copy().rows, self.shape, self.format, device, kernel)
 
     def pack(self, kernel: str) -> "QuantizedWeight":
         """The same values, laid out for `kernel`: "dot", "lut" or "triton"."""
@@ -159,7 +159,7 @@ class QuantizedWeight:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Layouts depend on the machine, so a pickle holds the canonical form."""
-        on_cpu = self._host_copy()
+        on_cpu = self.host_copy()
         parts = (on_cpu.rows(*band) for band in bands(self.shape))
         saved = [(part.codes, part.factors, part.shared) for part in parts]
         return _unpickle, (saved, tuple(self.shape), self.format.key, self.device)

@@ -76,6 +76,14 @@ def free_bytes(device: str) -> int:
     return free
 
 
+def check_fits(need: float, device: str, what: str) -> None:
+    if need > (free := free_bytes(device)):
+        raise ValueError(
+            f"{what} needs about {need / 2**30:.3g} GiB of memory on {device}, "
+            f"and {free / 2**30:.3g} GiB is free"
+        )
+
+
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "system": platform.system()}
     for package in _PACKAGES:

@@ -12,7 +12,7 @@ from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import time
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import loky
 import torch
@@ -20,7 +20,8 @@ import torch
 from qkernels.bench.cases import Case, Entry, Settings
 from qkernels.bench.conversion import Conversion, conversions
 from qkernels.bench.limits import Limits
-from qkernels.bench.machine import Machine, describe, free_bytes, versions
+from qkernels.bench.machine import Machine, check_fits, describe, versions
+from qkernels.bench.models.facts import ModelFacts
 from qkernels.bench.preparing import prepare_triton
 from qkernels.bench.race import Watch, race
 from qkernels.bench.waits import Wait
@@ -52,17 +53,15 @@ class Measurement:
     experts: int = 0
     topk: int = 1
     waits: tuple[Wait, ...] = ()
+    model: ModelFacts | None = None
+    """If a whole model was timed. Then `n` times `k` are the weights that a token multiplies by."""
 
 
 def check_memory(workload: Workload, device: str, m: int, weight_bytes: float) -> None:
     """Refuse a weight whose largest race might not fit."""
     held = weight_bytes * math.prod(workload.shape) + MOST_IN_A_RACE * describe(device).cold_bytes
-    need, free = held + 48 * m * workload.topk * (workload.n + workload.k), free_bytes(device)
-    if need > free:
-        raise ValueError(
-            f"{workload.label} at M={m} needs about {need / 2**30:.3g} GiB of memory on {device}, "
-            f"and {free / 2**30:.3g} GiB is free"
-        )
+    activations = 48 * m * workload.topk * (workload.n + workload.k)
+    check_fits(held + activations, device, f"{workload.label} at M={m}")
 
 
 @contextmanager
@@ -90,9 +89,13 @@ def _work(
     return done
 
 
+def _worker(idle_seconds: float = 10) -> Any:
+    return loky.get_reusable_executor(max_workers=1, timeout=idle_seconds)
+
+
 def submit(task: Callable[[], T], idle_seconds: float = 10) -> Future[T]:
     """To the worker. loky watches one that replaces an idle one only from the next task on."""
-    worker = loky.get_reusable_executor(max_workers=1, timeout=idle_seconds)
+    worker = _worker(idle_seconds)
     future: Future[T] = worker.submit(task)
     worker.submit(int)
     return future
@@ -127,7 +130,7 @@ def _supervised(
                 hung = time() - float(since) >= timeout
                 failed[int(index)] = f"hung for {timeout:g} s" if hung else "crashed its process"
             except KeyboardInterrupt:
-                loky.get_reusable_executor(max_workers=1, timeout=10).shutdown(kill_workers=True)
+                _worker().shutdown(kill_workers=True)
                 raise
 
 

@@ -25,6 +25,18 @@ def quantized(dense: Tensor, fmt: Format) -> QuantizedWeight:
     return quantize(dense, fmt, global_scale=fmt.global_scale, kernel="dot")
 
 
+def origin_of(model: Path, name: str) -> str:
+    """Tells models apart without saying where they lie: a name, and a hash of their files' ends."""
+    digest = hashlib.sha256()
+    inside = (file for kind in ("safetensors", "gguf") for file in model.glob(f"*.{kind}"))
+    for path in sorted(inside) if model.is_dir() else [model]:
+        with path.open("rb") as file:
+            digest.update(file.read(2**20))
+            file.seek(max(0, path.stat().st_size - 2**20))
+            digest.update(file.read())
+    return f"{name} {digest.hexdigest()[:8]}"
+
+
 @dataclass(frozen=True)
 class Workload:
     n: int
@@ -81,17 +93,7 @@ class Workload:
         return [w.format.key] if (w := self._own()) else []
 
     def origin(self) -> str:
-        """Tells models apart without saying where they lie: a name, and a hash of their ends."""
-        if not self.path:
-            return "random"
-        digest = hashlib.sha256()
-        inside = (file for kind in ("safetensors", "gguf") for file in self.path.glob(f"*.{kind}"))
-        for path in sorted(inside) if self.path.is_dir() else [self.path]:
-            with path.open("rb") as file:
-                digest.update(file.read(2**20))
-                file.seek(max(0, path.stat().st_size - 2**20))
-                digest.update(file.read())
-        return f"{self.hub_id or self.path.name} {digest.hexdigest()[:8]}"
+        return origin_of(self.path, self.hub_id or self.path.name) if self.path else "random"
 
     def dense(self, seed: int) -> Tensor:
         """float32: the model's values, or normal ones of a trained layer's size."""

@@ -33,7 +33,7 @@ class Canonical:
     """What all rows have in common, where the format has it: "global_scale", float32 [1], and
     "order", int32 [K], the column of the matrix that each column of the codes stands for."""
 
-    def rows(self, which: slice) -> Self:
+    def rows(self, which: slice | Tensor) -> Self:
         factors = {name: values[which] for name, values in self.factors.items()}
         return replace(self, codes=self.codes[which], factors=factors)
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -136,6 +137,10 @@ def family_format(
     return get_format(f"{kind}{bits}g{group}:{str(scales).split('.')[1]}{':permuted' * permuted}")
 
 
+DEFINED: dict[str, dict[str, Any]] = {}
+"""The arguments of each `define_format`, as JSON holds them."""
+
+
 def define_format(
     name: str, table: Iterable[float], *, group: int = 32, scales: torch.dtype = torch.float16
 ) -> Format:
@@ -153,4 +158,5 @@ def define_format(
     row = Format(name, bits, entries, "search", _scale(group, Encoding.of(scales)))
     if name in _FAMILIES or FORMATS.setdefault(name, row) != row:
         raise ValueError(f"{name} already names another format, which weights may be using")
+    DEFINED[name] = {"table": entries, "group": group, "scales": str(scales).split(".")[1]}
     return FORMATS[name]

@@ -233,7 +233,16 @@ class Layout(ABC):
 
     def unpack(self, matrix: Tensor, k: int, band: slice) -> Canonical:
         """The inverse of `pack`."""
-        packed, factors = self._views(matrix, k, band)
+        whole_strips = self._unpacked(matrix, k, *self._views(matrix, k, band))
+        return whole_strips.rows(slice(band.stop - band.start))
+
+    def take(self, matrix: Tensor, k: int, rows: Tensor) -> Canonical:
+        """Any rows, in any order. Each costs the unpacking of its strip."""
+        strips = (part[rows // self.rows] for part in self._views(matrix, k, slice(0, len(matrix))))
+        starts = torch.arange(0, len(rows) * self.rows, self.rows, device=rows.device)
+        return self._unpacked(matrix, k, *strips).rows(starts + rows % self.rows)
+
+    def _unpacked(self, matrix: Tensor, k: int, packed: Tensor, factors: Tensor) -> Canonical:
         strips, blocks, _ = factors.shape
         numbers = {}
         for factor in self.format.factors:
@@ -248,5 +257,4 @@ class Layout(ABC):
         (codes,) = _unpacker(type(self), self.format.bits)(elements)
         shared = {name: view.clone() for name, view in self.shared(matrix, k).items()}
         codes = self.dealt(codes.view(-1, k), True, undo=True)
-        whole_strips = Canonical(self.format, codes, numbers, shared)
-        return whole_strips.rows(slice(band.stop - band.start))
+        return Canonical(self.format, codes, numbers, shared)

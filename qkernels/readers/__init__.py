@@ -14,7 +14,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^\\]+\.(gguf|safetensors))?", re.AS
 
 
 def locate(
-    source: str | os.PathLike[str], revision: str | None = None, root: Path = Path()
+    source: str | os.PathLike[str],
+    revision: str | None = None,
+    root: Path = Path(),
+    weights: bool = True,
 ) -> Path:
     """A file or folder, from `root`. Only a string that cannot be a path here goes to the Hub."""
     path = root / Path(source).expanduser()
@@ -25,7 +28,7 @@ def locate(
         if not (root / owner).exists() and not model.endswith((".gguf", ".safetensors")):
             from qkernels.readers.hub import fetch
 
-            return fetch(source, revision)
+            return fetch(source, revision, weights)
     raise FileNotFoundError(
         f"{source} is no file or folder, nor a Hugging Face id like owner/model"
     )
@@ -50,7 +53,7 @@ def load(path: str | os.PathLike[str], *, revision: str | None = None) -> Weight
     if start.startswith(b"GGUF") or first.suffix == ".gguf":
         from qkernels.readers import gguf  # these two import their libraries
 
-        return Weights(first, gguf.entries(first))
+        return Weights(first, *gguf.contents(first))
     if first.suffix in PICKLES and not start.endswith(b"{"):
         raise WeightFileError(f"{path} looks like a pickle. Those can run code, so none is read")
     from qkernels.readers import safetensors

@@ -4,7 +4,7 @@ import math
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import gguf
 import numpy as np
@@ -80,12 +80,15 @@ def _entry(tensor: TensorInfo, stored: Stored, scale: Stored | None) -> Entry:
     return Entry(tensor.shape, kind, is_matrix, blocks if is_matrix else values)
 
 
-def entries(path: Path) -> Entries:
+def contents(path: Path) -> tuple[Entries, dict[str, Any]]:
+    """The tensors, and the metadata."""
+    facts: dict[str, Any] = {}
     parts, infos, stored = numbered_parts(path), dict[str, TensorInfo](), dict[str, Stored]()
     for number, part in enumerate(parts):
         with naming(part):
             file = File.of(part)
             metadata, tensors = read_header(file)
+            facts = metadata | facts
             no, count = metadata.get("split.no", 0), metadata.get("split.count") or 1
             if (no, count) != (number, len(parts)):
                 raise ValueError(
@@ -112,4 +115,4 @@ def entries(path: Path) -> Entries:
         name: partial(_entry, tensor, stored[name], stored.get(scales.get(name, "")))
         for name, tensor in infos.items()
         if name not in taken
-    }
+    }, facts

@@ -9,7 +9,7 @@ from qkernels.readers.files import CONFIGS, INDEX, choose, part_names, shards_of
 from qkernels.readers.stored import Unreachable, WeightFileError
 
 
-def _download(repo: str, revision: str | None, file: str) -> Path:
+def _download(repo: str, revision: str | None, file: str, weights: bool) -> Path:
     def get(*patterns: str, nested: bool = True) -> Path:
         """Without a network, this gives what the cache has."""
         allowed, ignored = [*CONFIGS, *patterns], None if nested else "*/*"
@@ -18,6 +18,8 @@ def _download(repo: str, revision: str | None, file: str) -> Path:
         )
         return Path(found)
 
+    if not file and not weights and ((folder := get()) / CONFIGS[0]).is_file():
+        return folder
     if not file:
         for patterns in (("model.safetensors", f"*{INDEX}"), ("*.safetensors",)):
             folder = get(*patterns, nested=False)
@@ -32,11 +34,14 @@ def _download(repo: str, revision: str | None, file: str) -> Path:
     return path
 
 
-def fetch(name: str, revision: str | None) -> Path:
-    """The folder of owner/model, or the file of owner/model/file. Only weights are downloaded."""
+def fetch(name: str, revision: str | None, weights: bool) -> Path:
+    """The folder of owner/model, or the file of owner/model/file. Only weights are downloaded.
+
+    Without `weights`, a config.json is enough.
+    """
     owner, model, *inside = name.split("/")
     try:
-        return _download(f"{owner}/{model}", revision, "/".join(inside))
+        return _download(f"{owner}/{model}", revision, "/".join(inside), weights)
     except WeightFileError:
         raise
     except Exception as error:  # its HTTP client's errors share no other class

@@ -12,11 +12,13 @@ import safetensors
 import torch
 
 from qkernels.garbage import no_collection
+from qkernels.portable import DESCRIPTION, described, from_tensors
 from qkernels.readers import compressed, gptq, mlx
 from qkernels.readers.files import CONFIGS, INDEX, part_names, present, read_json, shards_of
 from qkernels.readers.layer import Layer
 from qkernels.readers.stored import File, Stored, WeightFileError
 from qkernels.readers.weights import Entries, Entry
+from qkernels.weight import QuantizedWeight
 
 _DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
@@ -113,7 +115,10 @@ def entries(folder: Path, names: list[str], whole: bool) -> Entries:
         codes = next((own[name] for name in (*_CODES, "weight") if name in own), None)
         narrow = codes and (not codes.dtype.is_floating_point or codes.dtype.itemsize == 1)
         has_state = f"{prefix}weight." in modules  # bitsandbytes', whose codes may pose as floats
-        if codes and (has_state or (narrow and (method or len(own) > 1))):
+        if f"weight{DESCRIPTION}" in own:
+            found[f"{prefix}weight"] = partial(_saved, own)
+            parts = {name: stored for name, stored in parts.items() if name not in own}
+        elif codes and (has_state or (narrow and (method or len(own) > 1))):
             layer = Layer(prefix[:-1], own, config)
             read = partial(_METHODS[method], layer) if method in _METHODS else None
             found[f"{prefix}weight"] = read or partial(_unreadable, method, codes)
@@ -124,6 +129,16 @@ def entries(folder: Path, names: list[str], whole: bool) -> Entries:
                 found[prefix + name] = partial(_mxfp4_blocks, blocks, scales)
         found |= {prefix + name: partial(Entry.dense, stored) for name, stored in parts.items()}
     return {name: found[name] for name in sorted(found)}
+
+
+def _saved(parts: dict[str, Stored]) -> Entry:
+    """A layer of a `state_dict` of ours."""
+    fmt, shape = described(parts[f"weight{DESCRIPTION}"].read())
+
+    def read() -> QuantizedWeight:
+        return from_tensors({name: stored.read() for name, stored in parts.items()}, "weight")
+
+    return Entry(shape, fmt.key, True, read)
 
 
 def _mxfp4_blocks(blocks: Stored, scales: Stored) -> Entry:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -38,8 +39,12 @@ Entries = dict[str, Callable[[], Entry]]
 class Weights(Mapping[str, QuantizedWeight | Tensor]):
     """Names to weights. Each look-up reads the file again, and nothing is kept."""
 
-    def __init__(self, path: Path, entries: Entries) -> None:
+    def __init__(
+        self, path: Path, entries: Entries, metadata: dict[str, Any] | None = None
+    ) -> None:
         self.path, self._entries = path, entries
+        self.metadata = metadata
+        """A GGUF file's, with None for each array."""
 
     def info(self, name: str) -> Entry:
         """Its `shape` and `type`, without reading it."""

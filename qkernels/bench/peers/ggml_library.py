@@ -81,7 +81,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
     "ggml_quantize_chunk": (c_size_t, c_int, c_void_p, c_void_p, *[c_int64] * 3, c_void_p),
     "ggml_log_set": (None, c_void_p, c_void_p),
 }
-_QUIET = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
+QUIET = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 
 @cache
@@ -96,7 +96,7 @@ def library() -> ctypes.CDLL:
             getattr(lib, name).restype, getattr(lib, name).argtypes = result, parameters
     except (OSError, AttributeError) as error:
         raise Unsupported("this build of ggml does not load; `make peers` rebuilds it") from error
-    lib.ggml_log_set(_QUIET, None)
+    lib.ggml_log_set(QUIET, None)
     lib.ggml_cpu_init()
     return lib
 

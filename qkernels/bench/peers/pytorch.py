@@ -29,7 +29,9 @@ def _by_expert(x: Tensor, experts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return ordered, pairs, rows[pairs // (len(pairs) // len(rows))]
 
 
-def _loop(x: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
+def expert_by_expert(x: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
+    if not experts.numel():
+        return x.new_empty(*experts.shape, stack.shape[1])
     ordered, pairs, rows = _by_expert(x, experts)
     used, counts = ordered.unique_consecutive(return_counts=True)
     parts = zip(used.tolist(), rows.split(counts.tolist()), strict=True)
@@ -38,6 +40,8 @@ def _loop(x: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
 
 
 def _grouped(x: Tensor, stack: Tensor, experts: Tensor) -> Tensor:
+    if not experts.numel():
+        return expert_by_expert(x, stack, experts)
     ordered, pairs, rows = _by_expert(x, experts)
     every = torch.arange(len(stack), device=x.device)
     ends = torch.searchsorted(ordered, every, right=True, out_int32=True)
@@ -76,7 +80,7 @@ def _int4(w: QuantizedWeight) -> Bound:
 
 
 CONTENDERS = [
-    _for_stacks("dense-loop", _loop, waits=True),
+    _for_stacks("dense-loop", expert_by_expert, waits=True),
     _for_stacks("dense-grouped", _grouped, waits=False),
     Contender("torch-int4", _int4, dtypes=(torch.bfloat16,)),
     *(

@@ -1,0 +1,1 @@
+"""Whole models under the stopwatch: `advice` and `budget`. Only those two import transformers."""

@@ -1,0 +1,86 @@
+"""A quantized weight's values, for an embedding, or for code that reads `.weight`."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from qkernels.kernels.layout import float_band
+from qkernels.ops import holding, observed
+from qkernels.weight import QuantizedWeight
+
+
+def rows(w: QuantizedWeight, ids: Tensor) -> Tensor:
+    """`w.dequantize()[ids]`"""
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"indices are int32 or int64, not {ids.dtype}")
+    return _op(w.data, w.format.key, w.kernel, w.shape, ids) if observed(ids) else _rows(w, ids)
+
+
+def _rows(w: QuantizedWeight, ids: Tensor) -> Tensor:
+    (n, k), flat = w.shape, ids.flatten().long()
+    inside = flat.clamp(0, n - 1).eq(flat).all()
+    if not ids.is_cpu:
+        torch._assert_async(inside)
+    elif not inside:
+        raise IndexError(f"an index is outside 0 to {n - 1}")
+    if not len(flat):
+        return ids.new_empty((*ids.shape, k), dtype=torch.float32)
+    parts = flat.split(max(1, 4 * float_band(w.device) // (k * w.layout.rows)))
+    values = [w.layout.take(w.data[0], k, part).dequantize() for part in parts]
+    return torch.cat(values).view(*ids.shape, k)
+
+
+@torch.library.custom_op("qkernels::values", mutates_args=())
+def _op(data: Tensor, format: str, layout: str, shape: list[int], ids: Tensor | None) -> Tensor:
+    facts = (data.device, data.dtype, data.shape, shape[-2], shape[-1], len(shape) == 3)
+    w = QuantizedWeight(data.contiguous(), *holding(format, layout, *facts))
+    return w.dequantize() if ids is None else _rows(w, ids)
+
+
+@_op.register_fake
+def _(data: Tensor, format: str, layout: str, shape: list[int], ids: Tensor | None) -> Tensor:
+    return data.new_empty(shape if ids is None else (*ids.shape, shape[-1]), dtype=torch.float32)
+
+
+def values(w: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> Tensor:
+    """Mostly only its type or device is wanted, so it is dequantized when it is computed with."""
+    if not torch.compiler.is_compiling():
+        return _Lazy(w, dtype, transposed)
+    dense = _op(w.data, w.format.key, w.kernel, w.shape, None).to(dtype)
+    return dense.mT if transposed else dense
+
+
+class _Lazy(Tensor):
+    quantized: QuantizedWeight
+    transposed: bool
+
+    def __new__(cls, w: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> Self:
+        *experts, n, k = w.shape
+        shape = (*experts, k, n) if transposed else w.shape
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=w.device)
+        self.quantized, self.transposed = w, transposed
+        return self  # type: ignore[return-value]
+
+    def dense(self) -> Tensor:
+        dense = self.quantized.dequantize().to(self.dtype)
+        return dense.mT.contiguous() if self.transposed else dense
+
+    def __repr__(self, **_: Any) -> str:
+        return f"the values of {self.quantized}"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Having this also keeps torch's fused layers from passing over ours."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.detach.default:
+            return cls(args[0].quantized, args[0].dtype, args[0].transposed)
+        if func._schema.is_mutable and isinstance(args[0], cls):
+            raise RuntimeError("a quantized layer's weight cannot be changed in place")
+        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        return func(*args, **kwargs)
