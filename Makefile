@@ -7,11 +7,11 @@ EXTRAS := lab,triton,dev
 FOR_PYTHON ?= 3.12
 DOWNLOAD = $(BIN)/python -m pip download --quiet --constraint constraints.txt --dest bundle \
 	--only-binary :all: --python-version $(FOR_PYTHON)
-BUNDLED := ipykernel loky nbconvert papermill platformdirs pydantic python-slugify ruamel.yaml
+BUNDLED := ipykernel loky markdown-it-py papermill platformdirs pydantic python-slugify ruamel.yaml
 
 # These count only on make's command line (some systems set NAME to the host's), and they reach
 # the shell as variables, so that no path or label is ever read as a command.
-OPTIONS := STUDY DEVICE SHAPES PROFILE NAME SET ARCHIVE MINUTES STEPS
+OPTIONS := STUDY DEVICE SHAPES MODEL CLUSTER PROFILE NAME SET ARCHIVE MINUTES STEPS
 given = $(filter command line,$(origin $1))
 $(foreach name,$(OPTIONS),$(eval unexport $(name))$(eval export QK_$(name) := $$(value $(name))))
 option = $(if $(call given,$1),--$2="$$QK_$1")
@@ -27,6 +27,7 @@ $(if $(UNKNOWN),$(error unknown variable $(UNKNOWN); the known are $(OPTIONS) DR
 
 figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
 	@$(BIN)/qkernels figures $(CHOICE) $(call option,DEVICE,device) $(call option,SHAPES,shapes) \
+		$(call option,MODEL,model) $(call option,CLUSTER,cluster) \
 		$(call flag,DRY_RUN,dry-run) $(call flag,FORCE,force)
 
 targets:

@@ -42,7 +42,9 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(import_module(f"{__name__}.{_OF_THE_LAB[name]}"), name)
     except ModuleNotFoundError as error:
-        raise ImportError(f"qk.{name} needs {error.name}: install qkernels with [lab]") from error
+        raise ImportError(
+            f"qk.{name} needs {error.name}: `qkernels doctor` says how to get the lab"
+        ) from error
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from torch import Size, Tensor
 from torch import device as Device
 
 from qkernels.formats import get_format
-from qkernels.kernels.choice import launcher, layout_for
+from qkernels.kernels.choice import check_device, launcher, layout_for
 from qkernels.kernels.layout import Layout, Product, Run
 from qkernels.weight import QuantizedWeight
 
@@ -69,6 +69,11 @@ def _facts(x: Tensor, w: QuantizedWeight, activations: str) -> tuple[Any, ...]:
     return x.shape, x.dtype, x.device, w.shape, w.data.device, activations
 
 
+def check_activations(activations: str) -> None:
+    if activations not in ACTIVATIONS:
+        raise ValueError(f"activations is 'exact' or 'int8', not {activations!r}")
+
+
 def _validate(
     x: Size,
     dtype: torch.dtype,
@@ -79,8 +84,7 @@ def _validate(
     experts: Size | None = None,
     experts_device: Device | None = None,
 ) -> None:
-    if activations not in ACTIVATIONS:
-        raise ValueError(f"activations is 'exact' or 'int8', not {activations!r}")
+    check_activations(activations)
     if dtype not in DTYPES:
         raise TypeError(f"x must be float32, float16 or bfloat16, not {dtype}")
     if len(w) != (2 if experts is None else 3):
@@ -89,6 +93,7 @@ def _validate(
     if not len(x) or x[-1] != w[-1]:
         raise ValueError(f"x is {list(x)}, but the weight has K={w[-1]}")
     if device != w_device:
+        check_device(device)
         raise ValueError(f"x is on device {device} and the weight on {w_device}; use w.to()")
     if experts is None:
         return

@@ -1,5 +1,7 @@
 import os
 import shutil
+import tempfile
+from functools import partial
 from pathlib import Path
 
 # Idle threads would otherwise spin, on the core that the other test process needs.
@@ -76,3 +78,20 @@ def project(tmp_path, monkeypatch):
         shutil.copytree(Path(__file__).parents[1] / part, root / part)
     monkeypatch.chdir(root)
     return root
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cpu_lock(tmp_path_factory):
+    """Runs wait for each other through a file in the temporary folder. Tests need not."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder := str(tmp_path_factory.mktemp("tmp")))
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
+
+
+@pytest.fixture
+def command(monkeypatch):
+    """`qkernels`, with its notebooks and races in this process: a kernel takes seconds to start."""
+    from in_process import invoke
+
+    return partial(invoke, monkeypatch)

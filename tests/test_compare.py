@@ -174,3 +174,13 @@ def test_the_manuals_example_runs(capsys):
     page = (Path(__file__).parents[1] / "docs" / "authors.md").read_text()
     exec(page.split("```python")[1].split("```")[0], {})
     assert "Cases, without peers" in capsys.readouterr().out
+
+
+def test_activations_reach_every_function_that_declares_none(tmp_path):
+    source = "import qkernels as qk\ndef plain(x, w): return qk.matmul(x, w, activations='int8')\n"
+    source += "said = qk.declare(activations='exact')(lambda x, w: qk.matmul(x, w))"
+    (file := tmp_path / "mine.py").write_text(source)
+    given = [f"{file}::plain", f"{file}::said"]
+    race = qk.compare(given, "64x256", activations="int8", rivals=[], cache="hot", rounds=1)
+    found = race.to_dataframe()[["activations", "status"]].to_numpy().tolist()
+    assert found == [["int8", "timed"], ["exact", "timed"]]

@@ -149,3 +149,13 @@ def test_each_revision_runs_its_own_kernels_in_the_same_rounds(project, monkeypa
     assert not Path("outputs").exists()
     with pytest.raises(ValueError, match=r"git: .*nowhere"):
         qk.regressions("nowhere", study="batch_sweep", params=params)
+
+
+@pytest.mark.parametrize("left", [[], [case("lut", 0, rounds=0, status="skipped")]])
+def test_a_kernel_that_is_no_longer_timed_does_not_pass(tmp_path, left):
+    results.save(measurement(case("dot", 1), case("lut", 1)), tmp_path / "old")
+    results.save(measurement(case("dot", 1), *left), tmp_path / "new")
+    found = qk.regressions(tmp_path / "old", tmp_path / "new")
+    assert not found.passed
+    assert "lut is no longer timed" in repr(found)
+    assert qk.regressions(tmp_path / "new", tmp_path / "old").passed

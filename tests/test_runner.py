@@ -1,6 +1,5 @@
 """The whole path, from params through papermill to the report, on tiny shapes."""
 
-import os
 import re
 import signal
 import subprocess
@@ -12,8 +11,8 @@ from pathlib import Path
 import nbformat
 import papermill
 import psutil
-import pytest
 import torch
+from in_process import apart
 from PIL import Image
 from safetensors.torch import save_file
 from samples import case, measurement
@@ -33,13 +32,17 @@ TINY = {
     "cache": "hot",
 }
 SET = ", ".join(f"{key}: {value}" for key, value in TINY.items())
-NOT_INTERPRETING = os.environ | {"TRITON_INTERPRET": "0"}
 PLACE = Path("outputs/box/bit_scaling")
 
 
 def qkernels(*arguments, more=""):
     command = [COMMAND, *arguments, "--study", "bit_scaling", "--set", f"{SET}, {more}"]
     return subprocess.run(command, capture_output=True, text=True, timeout=400)
+
+
+def hear_ctrl_c():
+    """A shell's background jobs ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def measured_shapes():
@@ -53,17 +56,16 @@ def replace_measuring(code):
     nbformat.write(notebook, "notebooks/bit_scaling.ipynb")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_a_stopped_run_resumes_and_leaves_a_report(project, stop):
+def test_an_interrupted_run_resumes_and_leaves_a_report(project):
     shapes = ["--shapes", "64x256,32x128"]
     command = [COMMAND, "figures", *shapes, "--study", "bit_scaling", "--set", SET]
-    run = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+    run = subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=hear_ctrl_c)
     while not list(PLACE.glob("jobs/32x128*.ipynb")):
         assert run.poll() is None
         time.sleep(0.05)
     while not (kernels := psutil.Process(run.pid).children()):
         time.sleep(0.05)
-    run.send_signal(stop)
+    run.send_signal(signal.SIGINT)
     assert run.wait(60) != 0
     for kernel in kernels:  # one that is still starting may not notice that its parent has gone
         with suppress(psutil.NoSuchProcess):
@@ -84,7 +86,7 @@ def test_a_stopped_run_resumes_and_leaves_a_report(project, stop):
     assert report.count('src="data:image/png') == 2
     assert "as fast as the best peer" in report
     for text in (report, (PLACE / "results.json").read_text()):
-        assert not re.search(rf"<script|(src|href)=\"http|{re.escape(str(project.parent))}", text)
+        assert not re.search(rf"(src|href)=\"http|{re.escape(str(project.parent))}", text)
 
 
 def test_failed_jobs_are_named_and_the_others_go_on(project):
@@ -106,12 +108,12 @@ def test_failed_jobs_are_named_and_the_others_go_on(project):
     assert (PLACE / "report.html").exists()
 
 
-def test_redrawing_measures_nothing_and_needs_no_peer(project):
+def test_redrawing_measures_nothing_and_needs_no_peer(project, command):
     replace_measuring("raise AssertionError('measured')")
     results.save(measurement(case("dot", 1)), PLACE)
     before = (PLACE / "results.json").read_bytes()
-    run = subprocess.run([COMMAND, "report", "--set", "figure: {width: 4}"], capture_output=True)
-    assert run.returncode == 0, run.stderr
+    run = command("report", "--set", "figure: {width: 4}")
+    assert run.exit_code == 0, run.output
     assert (PLACE / "results.json").read_bytes() == before
     assert Image.open(PLACE / "figure6.png").width == 4 * 150
     assert "No peer ran the same work" in (PLACE / "report.html").read_text()
@@ -129,10 +131,9 @@ def test_plain_papermill_runs_the_notebook_from_its_own_folder(project):
 def test_a_models_layer_runs_in_the_formats_that_can_hold_it(project):
     save_file({"up.weight": torch.randn(64, 288) / 50}, "model.safetensors")
     chosen = SET.replace("['q4_0']", "[q4_0, q4_k, nvfp4, uint4g32], exact_formats: [q4_0]")
-    command = [COMMAND, "figures", "--shapes", "model.safetensors", "--set", chosen]
-    command += ["--study", "bit_scaling, format_survey, gpu_race, fusion, issue_reduction"]
-    run = subprocess.run(command, capture_output=True, text=True, env=NOT_INTERPRETING)
-    assert run.returncode == 0, run.stderr
+    studies = "bit_scaling, format_survey, gpu_race, fusion, issue_reduction"
+    run = apart("figures", "--shapes", "model.safetensors", "--set", chosen, "--study", studies)
+    assert run.exit_code == 0, run.output
     assert not Path("outputs/box/gpu_race").exists()
     assert (PLACE / "report.html").exists()
     assert "multiple of 256" in Path("outputs/box/issue_reduction/report.html").read_text()

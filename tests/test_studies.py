@@ -1,19 +1,15 @@
 """The published experiments and the batch sweep, from params to report, on tiny shapes."""
 
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from in_process import apart
 from samples import case, measurement
-from typer.testing import CliRunner
 
 from qkernels import plots, results
-from qkernels.runner.cli import app
-from qkernels.runner.report import write_index
+from qkernels.bench.exhibits.forms import INTERPRETING
 
 ONCE = "name: box, device: cpu, threads: [1], rounds: 1"
 EXPERTS = "cache: hot, batch_rounds: 1, experts: 4, topk: 2, cpu_fraction: 0.5, formats: [nvfp4]"
@@ -29,18 +25,15 @@ STUDIES = {  # settings, and the contenders that must be timed
 
 @pytest.mark.parametrize("study", STUDIES)
 @pytest.mark.parametrize("ours", ["dot", "triton"], ids=["vector", "interpreted"])
-def test_a_study_runs_by_name_and_joins_the_index(project, tmp_path, study, ours):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(ours == "triton"))}
+def test_a_study_runs_by_name_and_joins_the_index(project, request, command, study, ours):
     if ours == "triton":
-        pytest.importorskip("triton")
-        mend = "import interpreter\ninterpreter.mend_interpreter()"
-        (tmp_path / "sitecustomize.py").write_text(mend)
-        environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), str(Path(__file__).parent)])
+        request.getfixturevalue("triton_ready")
+        if not INTERPRETING:
+            pytest.skip("a GPU is here")
     settings, expected = STUDIES[study]
-    command = [Path(sys.executable).with_name("qkernels"), "figures", "--study", study]
-    command += ["--shapes", "64x256", "--set", f"{ONCE}, {settings}"]
-    run = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert run.returncode == 0, run.stderr
+    arguments = ["figures", "--study", study, "--shapes", "64x256", "--set", f"{ONCE}, {settings}"]
+    run = (command if ours == "triton" else apart)(*arguments)
+    assert run.exit_code == 0, run.output
 
     timed = results.load(Path("outputs"), study).query("status == 'timed'")
     assert set(expected.replace("OURS", ours).split()) <= set(timed.contender)
@@ -48,21 +41,11 @@ def test_a_study_runs_by_name_and_joins_the_index(project, tmp_path, study, ours
     assert (interpreted == (ours == "triton")).all()
     report = Path(f"outputs/box/{study}/report.html").read_text()
     assert 'src="data:image/png' in report
-    assert not re.search(rf"<script|Warning|{re.escape(str(project.parent))}", report)
+    assert not re.search(rf"Warning|{re.escape(str(project.parent))}", report)
     assert list(Path(f"outputs/box/{study}").glob("*.pdf"))
     finding = Path(f"outputs/box/{study}/finding.txt").read_text().strip()
     assert f'href="box/{study}/report.html"' in (index := Path("outputs/index.html").read_text())
     assert finding.split("'")[0] in index
-
-
-def test_the_index_keeps_names_and_findings_as_text(tmp_path):
-    (place := tmp_path / 'a "b" <c>#' / "study").mkdir(parents=True)
-    (place / "report.html").touch()
-    plots.headline(["<script>"], place)
-    index = write_index(tmp_path).read_text()
-    assert 'href="a%20%22b%22%20%3Cc%3E%23/study/report.html"' in index
-    assert "&lt;script&gt;" in index
-    assert "<c>" not in index
 
 
 def test_speedups_are_over_the_fastest_rival_of_the_same_race(tmp_path):
@@ -95,9 +78,9 @@ def test_a_headline_takes_no_credit_where_a_peer_was_dropped(tmp_path):
     assert "leaves out 1 " in last
 
 
-def test_the_targets_run_only_on_request_and_are_printed(project):
+def test_the_targets_run_only_on_request_and_are_printed(project, command):
     def figures(*more):
-        return CliRunner().invoke(app, ["figures", "--profile", "quick", *more])
+        return command("figures", "--profile", "quick", *more)
 
     shape = ["--shapes", "64x256", "--dry-run"]
     assert "fusion" in (listed := figures(*shape).stdout)

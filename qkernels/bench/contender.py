@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from qkernels.formats import Format, get_format
 from qkernels.formats.row import FLOAT_TYPES
 from qkernels.kernels.layout import allocate
-from qkernels.ops import ACTIVATIONS, DTYPES
+from qkernels.ops import DTYPES, check_activations
 from qkernels.weight import QuantizedWeight
 
 Call = Callable[..., Tensor]
@@ -59,6 +59,8 @@ class Contender:
     """Whether the call also takes `out=`, and writes its result there."""
     interpretable: bool = False
     """Whether it may be a Triton kernel, which `check` can run without a GPU."""
+    undeclared: bool = False
+    """Whether it is a function that has not said what it does with activations."""
 
     @classmethod
     def of(cls, fn: Call, **limits: Any) -> Self:
@@ -73,7 +75,7 @@ class Contender:
             "out" in parameters,
         )
         made = cls(name.strip("<>"), partial(_prepare, fn, pack, out), out=out, interpretable=True)
-        return made.limited(**limits)
+        return replace(made, undeclared=True).limited(**limits)
 
     def limited(self, **limits: Any) -> Self:
         """With limits as people write them: one value for a list, and a name for a type."""
@@ -89,8 +91,9 @@ class Contender:
                 type(value) is int and value > 0
             ):
                 raise ValueError(f"{name} is a positive whole number, not {value!r}")
-        if limits.get("activations", "exact") not in ACTIVATIONS:
-            raise ValueError(f"activations is 'exact' or 'int8', not {limits['activations']!r}")
+        if "activations" in limits:
+            check_activations(limits["activations"])
+            limits["undeclared"] = False
         return replace(self, **limits) if limits else self
 
     def prepared(self, w: QuantizedWeight, dtype: torch.dtype) -> Call:
@@ -115,14 +118,14 @@ class Contender:
             raise Unsupported(f"does not take {dtype}")
 
 
-def _dtype(given: object) -> torch.dtype:
+def dtype_of(given: object) -> torch.dtype:
     if (dtype := FLOAT_TYPES.get(str(given).removeprefix("torch."))) is None:
         raise ValueError(f"a dtype is one of {', '.join(FLOAT_TYPES)}, not {given}")
     return dtype
 
 
 _LISTS: dict[str, Callable[[Any], object]] = {
-    "dtypes": _dtype,
+    "dtypes": dtype_of,
     "devices": lambda device: torch.device(device).type,
     "formats": lambda name: get_format(name).key,
 }

@@ -1,5 +1,6 @@
 """The conditions of a measurement: the device, and the versions. Never a host or a user."""
 
+import math
 import os
 import platform
 import shutil
@@ -8,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import loky
 import psutil
@@ -18,7 +19,10 @@ from slugify import slugify
 
 from qkernels.codegen.isa import host_isa
 
-_PACKAGES = ("qkernels", "torch", "numpy", "llvmlite", "triton", "llama-cpp-python", "onnxruntime")
+_PACKAGES = (
+    *("qkernels", "torch", "numpy", "llvmlite", "triton", "transformers", "llama-cpp-python"),
+    *("onnxruntime", "bitsandbytes", "gemlite", "humming-kernels"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Machine:
     name: str
     isa: str
     threads: int
-    """The physical cores that this process may use; 0 for a GPU."""
+    """The physical cores that this process may use, less a Mac's efficiency cores; 0 for a GPU."""
     cache_bytes: int
     """Of the last level, in all; 0 if the system does not say."""
 
@@ -45,7 +49,17 @@ class Machine:
         return max(4 * self.cache_bytes, 2**28)
 
 
+def _performance_level(name: str) -> int:
+    """A fact about an Apple chip's performance cores. Elsewhere, 0."""
+    if platform.system() != "Darwin":
+        return 0
+    query = ["/usr/sbin/sysctl", "-in", f"hw.perflevel0.{name}"]
+    return int(subprocess.run(query, capture_output=True, check=False).stdout.strip() or 0)
+
+
 def _cpu_cache_bytes() -> int:
+    if sharing := _performance_level("cpusperl2"):
+        return _performance_level("l2cachesize") * -(-_performance_level("physicalcpu") // sharing)
     caches = {
         tuple((index / name).read_text().strip() for name in ("level", "shared_cpu_list", "size"))
         for index in (
@@ -62,6 +76,7 @@ def describe(device: str) -> Machine:
         # Virtual machines often give a whole family one name; LLVM knows the core's design.
         name = f"{torch.cpu.get_capabilities()['cpu_name']} ({binding.get_host_cpu_name()})"
         threads = loky.cpu_count(only_physical_cores=True)  # within affinity and cgroup quota
+        threads = min(threads, _performance_level("physicalcpu") or threads)
         return Machine("cpu", name, host_isa().name, threads, _cpu_cache_bytes())
     gpu = torch.cuda.get_device_properties(device)
     return Machine("cuda", gpu.name, f"sm_{gpu.major}{gpu.minor}", 0, gpu.L2_cache_size)
@@ -70,10 +85,20 @@ def describe(device: str) -> Machine:
 def free_bytes(device: str) -> int:
     if device != "cpu":
         return torch.cuda.mem_get_info(device)[0]
-    free: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no cgroup, or one whose limit is "max"
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
+    return int(min(psutil.virtual_memory().available, _granted_bytes()))
+
+
+@cache
+def _granted_bytes() -> float:
+    """The least of Slurm's limit and those of this process's cgroups, if there are any."""
+    limits = [int(os.environ.get("SLURM_MEM_PER_NODE") or 0) * 2**20 or math.inf]
+    own = PurePath("/")
+    with suppress(OSError):
+        own /= Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip()
+    for group in (own, *own.parents):
+        with suppress(OSError, ValueError):  # no such group, or one whose limit is "max"
+            limits.append(int(Path(f"/sys/fs/cgroup{group}", "memory.max").read_text()))
+    return min(limits)
 
 
 def check_fits(need: float, device: str, what: str) -> None:
@@ -103,7 +128,7 @@ def unseen_gpu() -> str | None:
     name, _, driver = listed.stdout.splitlines()[0].rpartition(", ")
     release = torch.__version__.partition("+")[0]
     install = (
-        f"Run: .venv/bin/pip install --force-reinstall torch=={release} "
+        f"In this environment, run: python -m pip install --force-reinstall torch=={release} "
         "--index-url https://download.pytorch.org/whl/cuXYZ, with cuXYZ a CUDA version no newer "
         "than the one that nvidia-smi shows (see pytorch.org/get-started)"
     )

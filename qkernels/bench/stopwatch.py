@@ -3,7 +3,8 @@
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import cycle, islice
 
@@ -21,6 +22,17 @@ SETTLE_SECONDS = 0.02
 def short(number: float) -> float:
     """As many digits as are worth storing."""
     return float(f"{number:.5g}")
+
+
+@contextmanager
+def torch_threads(count: int = 0) -> Iterator[None]:
+    """So many, unless that is 0; and afterwards as many as before."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def wait_for(x: Tensor) -> None:

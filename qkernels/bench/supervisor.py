@@ -24,6 +24,7 @@ from qkernels.bench.machine import Machine, check_fits, describe, versions
 from qkernels.bench.models.facts import ModelFacts
 from qkernels.bench.preparing import prepare_triton
 from qkernels.bench.race import Watch, race
+from qkernels.bench.stopwatch import torch_threads
 from qkernels.bench.waits import Wait
 from qkernels.bench.workload import Workload
 
@@ -104,12 +105,9 @@ def submit(task: Callable[[], T], idle_seconds: float = 10) -> Future[T]:
 def _here(
     field: list[Entry], workload: Workload, settings: Settings
 ) -> tuple[list[Case], list[Limits]]:
-    threads, on_gpu = torch.get_num_threads(), settings.device != "cpu"
-    try:
-        with torch.cuda.device(settings.device) if on_gpu else nullcontext():
-            return race(field, workload, settings)
-    finally:
-        torch.set_num_threads(threads)
+    on_gpu = settings.device != "cpu"
+    with torch_threads(), torch.cuda.device(settings.device) if on_gpu else nullcontext():
+        return race(field, workload, settings)
 
 
 def _supervised(

@@ -15,12 +15,18 @@ from qkernels.kernels.gpu.layout import STRIP, TritonLayout
 from qkernels.kernels.layout import Kernels, Layout
 
 
+def check_device(device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"qkernels runs on cpu and cuda devices, not on {device}; move the tensor with .cpu()"
+        )
+
+
 def default_kernel(fmt: Format, device: torch.device) -> str:
     """The fastest at M=1."""
+    check_device(device)
     if device.type == "cuda":
         return "triton"
-    if device.type != "cpu":
-        raise ValueError(f"qkernels runs on cpu and cuda devices, not on {device}")
     return "lut" if fmt.bits == 1 and isinstance(fmt.table, range) else "dot"
 
 

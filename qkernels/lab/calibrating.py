@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from qkernels.lab.regressing import regressions
 from qkernels.results.changes import SLOWER
 from qkernels.runner.params import project_root
+from qkernels.runner.revisions import git
 
 SLOWDOWN = 0.15
 STUDY = "batch_sweep"
@@ -22,6 +23,7 @@ m: {_TOKENS}
 kernels: kernel.py::planted
 contenders: [dot]
 """
+_IDENTITY = ["-c", "user.name=qkernels", "-c", "user.email=", "-c", "commit.gpgsign=false"]
 _RACE = f"""
 import sys, qkernels as qk
 rivals = ["dot", "ggml", "ggml-repack"]
@@ -41,11 +43,6 @@ def planted(x, w):
         pass
     return y
 """
-
-
-def _git(*arguments: str) -> None:
-    identity = ["-c", "user.name=qkernels", "-c", "user.email=", "-c", "commit.gpgsign=false"]
-    subprocess.run(["git", *identity, *arguments], check=True, capture_output=True)
 
 
 def _plant(factor: float) -> None:
@@ -71,7 +68,7 @@ def trials(count: int, revisions: bool) -> Iterator[tuple[bool, float]]:
         Path("params", f"{STUDY}.yaml").write_text(_PARAMS)
         _plant(1)
         for step in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "The kernel"]):
-            _git(*step)
+            git(Path(), *_IDENTITY, *step)
         before = None if revisions else _stored("0", 1)
         for trial in range(1, count + 1):
             if before:

@@ -13,11 +13,13 @@ from matplotlib.figure import Figure
 
 from qkernels import plots, results
 from qkernels.bench import Contender, Entry, Workload, measure
+from qkernels.bench.contender import dtype_of
 from qkernels.bench.guests import Kernel, contender_of
 from qkernels.bench.registry import CONTENDERS, PEERS, ours_for
 from qkernels.bench.supervisor import Measurement
 from qkernels.formats import Format, get_format
 from qkernels.formats.row import FLOAT_TYPES
+from qkernels.ops import check_activations
 from qkernels.results.store import results_file
 from qkernels.results.table import table_of
 from qkernels.runner.params import Params, ParamsError
@@ -110,9 +112,8 @@ def _given(kernels: Any, activations: str | None) -> list[Contender]:
     named = kernels.items() if isinstance(kernels, Mapping) else (("", k) for k in several)
     found: dict[str, Contender] = {}
     for name, kernel in named:
-        plain = callable(kernel) and "activations" not in getattr(kernel, "limits", {})
         made = contender_of(kernel)
-        made = made.limited(activations=activations) if plain and activations else made
+        made = made.limited(activations=activations) if made.undeclared and activations else made
         if made is not CONTENDERS.get(made.name):
             base = str(name or made.name)
             names = (base, *(f"{base} {number}" for number in range(2, len(found) + 4)))
@@ -167,6 +168,7 @@ def compare(
 
     A shape is "NxK", (N, K), or anything else that a params file takes.
     """
+    check_activations(activations or "exact")
     given, sizes = _given(contenders, activations), _listed(shapes)
     one_shape = isinstance(sizes, list) and [type(size) for size in sizes] == [int, int]
     values = {
@@ -177,6 +179,7 @@ def compare(
     values |= dict.fromkeys(("threads", "batch_threads"), [threads])  # noqa: RUF024
     values |= dict.fromkeys(("rounds", "batch_rounds"), rounds)
     p = Params.of(values | {"device": str(device), "cache": cache, "seed": seed, "any_shape": True})
+    p.check_threads()
     if not p.formats:
         raise ParamsError("formats", "name at least one")
     place = torch.device(p.device)
@@ -186,10 +189,7 @@ def compare(
         *FLOAT_TYPES.values(),
     ]
     taken = (t for t in usual if all(t in c.dtypes for c in given))
-    # A contender checks and reads these as it does its own limits.
-    asked = CONTENDERS["dot"].limited(
-        dtypes=dtype or next(taken, usual[0]), activations=activations or "exact"
-    )
+    kind = dtype_of(dtype or next(taken, usual[0]))
     named = (
         None
         if rivals is None
@@ -199,9 +199,7 @@ def compare(
     done = []
     for workload in p.workloads:
         for fmt in map(get_format, p.formats):
-            others = (
-                _rivals(fmt, workload, modes, asked.dtypes[0], place) if named is None else named
-            )
-            field = [Entry(c, fmt, asked.dtypes[0], tuple(p.m)) for c in (*given, *others)]
+            others = _rivals(fmt, workload, modes, kind, place) if named is None else named
+            field = [Entry(c, fmt, kind, tuple(p.m)) for c in (*given, *others)]
             done.append(measure(field, workload, isolated=False, **p.timing))
     return Comparison(done, [c.name for c in given], p)

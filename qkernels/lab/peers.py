@@ -18,11 +18,10 @@ from qkernels.bench.machine import describe, versions
 from qkernels.bench.registry import CONTENDERS, PEERS
 from qkernels.bench.supervisor import submit
 from qkernels.lab.checking import FAILED, NOT_RUN, PASSED, Conformance, check
-from qkernels.runner.report import write_page
+from qkernels.runner.reports.page import write_page
 
 FORMATS = ("q4_0", "q4_1", "q4_k", "q6_k", "q8_0", "tq2_0", "mxfp4", "nf4", "uint4g128")
 _OURS = ("dot", "dot-exact", "lut", "triton")
-_WATCHED = (hazards.CHANGED, hazards.OUTSIDE)
 _HAZARDS = list(hazards.cases(hazards.Room(1, 32, 1, False), 0))
 
 
@@ -37,7 +36,7 @@ def _isolated(name: str, fmt: str, device: str, gathered: bool, only: list[str])
     parts = [
         _isolated(name, fmt, device, gathered, [hazard])
         for hazard in only
-        if hazard not in _WATCHED
+        if hazard not in hazards.WATCHED
     ]
     rows = {row[0]: row for part in parts for row in part.rows}
     failures = {f.hazard: f for part in parts for f in part.failures}

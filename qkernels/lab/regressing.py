@@ -26,8 +26,15 @@ class Regressions:
 
     @property
     def passed(self) -> bool:
-        """Whether no kernel of ours or of a user is slower or broken. Peers do not count."""
-        return not (self.cases.verdict.isin([SLOWER, BROKEN]) & ~self.cases.peer).any()
+        """Whether no kernel of ours or of a user is slower, broken or gone. Peers do not count."""
+        worse = self.cases.verdict.isin([SLOWER, BROKEN]) & ~self.cases.peer
+        return not worse.any() and not self.gone
+
+    @property
+    def gone(self) -> list[str]:
+        """Kernels that were timed before, and now in no case."""
+        counts = self.cases[~self.cases.peer].groupby("contender")[["old_ms", "new_ms"]].count()
+        return list(counts.query("old_ms > 0 and new_ms == 0").index)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -39,7 +46,8 @@ class Regressions:
         counts = self.cases[~self.cases.peer].verdict.value_counts()
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         differing = [f"Differs: {line}" for line in self.conditions]
-        return [*differing, f"Cases, without peers: {summary or 'none'}."]
+        gone = [f"{name} is no longer timed in any case." for name in self.gone]
+        return [*differing, *gone, f"Cases, without peers: {summary or 'none'}."]
 
     def _shown(self) -> pd.DataFrame:
         cases = self.cases.sort_values(

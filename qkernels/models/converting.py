@@ -16,7 +16,7 @@ from qkernels.models.filling import fill
 from qkernels.models.layers import QuantizedLinear
 from qkernels.models.sites import Site, install, lone_stacks, matrices, sites
 from qkernels.models.summaries import REASONS, grouped, summary
-from qkernels.ops import ACTIVATIONS
+from qkernels.ops import check_activations
 from qkernels.readers import Weights, load
 from qkernels.weight import QuantizedWeight
 
@@ -28,7 +28,9 @@ _NOT_PLANNED = "the plan gives it no format"
 
 
 def _listed(choice: Choice) -> list[Name]:
-    names = list(choice) if isinstance(choice, list | tuple) else [choice] * (choice is not None)
+    names: list[Any] = (
+        list(choice) if isinstance(choice, list | tuple) else [choice] * (choice is not None)
+    )
     for name in names:
         get_format(name)
     return names
@@ -51,7 +53,7 @@ def _choose(
 ) -> tuple[dict[Site, Name], dict[Site, str]]:
     """Each site's format, and the reasons for those that get none."""
     patterns = [key for key in plan if set(key) & set("*?[")]
-    chosen, left = {}, {}
+    chosen, left = dict[Site, Name](), dict[Site, str]()
     for group in matrices(model):
         wanted, k = _wanted(group, plan, patterns), group[0].dense.shape[-1]
         if fitting := [name for name in wanted if not k % get_format(name).block]:
@@ -127,8 +129,7 @@ def quantize_model(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch module, not {type(model).__name__}")
-    if activations not in ACTIVATIONS:
-        raise ValueError(f"activations is 'exact' or 'int8', not {activations!r}")
+    check_activations(activations)
     if isinstance(format, os.PathLike) or (
         isinstance(format, str) and ("/" in format or PurePath(format).suffix)
     ):

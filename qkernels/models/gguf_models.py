@@ -13,7 +13,7 @@ from qkernels.formats.ggml import BLOCKS
 from qkernels.models.layers import Quantized
 from qkernels.models.rearranging import Readers, Value, reordered, stacked
 from qkernels.models.sites import sites
-from qkernels.readers import Weights
+from qkernels.readers import UnknownArchitecture, Weights
 from qkernels.readers.stored import naming
 from qkernels.weight import QuantizedWeight
 
@@ -49,10 +49,6 @@ _FREQUENCIES = "rope_freqs.weight"
 """Llama 3 divides each rotary frequency by one of these."""
 
 
-class UnknownArchitecture(ValueError):
-    pass
-
-
 def _known(name: object, among: Any) -> Any:
     if name not in among:
         known = ", ".join(ARCHITECTURES)
@@ -63,7 +59,7 @@ def _known(name: object, among: Any) -> Any:
 def config_of(file: Weights) -> dict[str, Any]:
     """The arguments of `AutoConfig.for_model`."""
     facts = file.metadata or {}
-    kind, keys = _known(name := facts.get("general.architecture"), ARCHITECTURES)
+    kind, keys = _known(name := str(facts.get("general.architecture")), ARCHITECTURES)
     own = {key.removeprefix(f"{name}."): value for key, value in facts.items()}
     if own.get("rope.scaling.type", "none") != "none":
         raise UnknownArchitecture(f"its rotary scaling, {own['rope.scaling.type']}, is not read")
@@ -71,7 +67,9 @@ def config_of(file: Weights) -> dict[str, Any]:
         raise UnknownArchitecture(f"a {name} model with experts is not read from GGUF")
     if lacking := [key for key in _SIZES if not own.get(key)]:
         raise ValueError(f"{file.path} does not say its {name}.{lacking[0]}")
-    config = {ours: own[key] for key, ours in keys.items() if own.get(key) is not None} | {
+    config: dict[str, Any] = {
+        ours: own[key] for key, ours in keys.items() if own.get(key) is not None
+    } | {
         "model_type": kind,
         "vocab_size": file.info("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in file,
@@ -88,6 +86,7 @@ def config_of(file: Weights) -> dict[str, Any]:
         )
         rope |= {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
         rope |= {"original_max_position_embeddings": own["context_length"]}
+    config["attention_bias"] = "blk.0.attn_output.bias" in file
     heads = config["num_attention_heads"]
     usual = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
     return (

@@ -10,11 +10,12 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from qkernels.models.converting import quantize_model
-from qkernels.models.gguf_models import UnknownArchitecture, config_of
-from qkernels.readers import Weights, load, locate
-from qkernels.readers.files import CONFIGS, read_json
+from qkernels.models.gguf_models import config_of
+from qkernels.readers import UnknownArchitecture, Weights, load, locate
+from qkernels.readers.files import CONFIGS, GENERATION, read_json
 
 _QUANTIZATION = ("quantization", "quantization_config", "compression_config")
 
@@ -83,8 +84,19 @@ class Source:
         except Exception as error:  # its validation has classes of its own
             raise ValueError(f"{self.name} has a faulty config: {error}") from error
 
+    def check_architecture(self) -> None:
+        if self.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            kind = self.config.model_type
+            raise UnknownArchitecture(f"{self.name} is a {kind}, which is no causal language model")
+
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
-        return skeleton(self.config, dtype)
+        """Its parameters are on "meta". Its buffers are real, for no checkpoint has them all."""
+        self.check_architecture()
+        with register_module_parameter_registration_hook(_hollow):  # type: ignore[arg-type]
+            model = transformers.AutoModelForCausalLM.from_config(
+                self.config, dtype=dtype, trust_remote_code=False
+            )
+        return model.eval()
 
     def check_runs(self) -> None:
         """Whether there may be weights to fill it with. None is downloaded."""
@@ -112,18 +124,8 @@ class Source:
         return text.replace(str(self.path.parent), self.path.parent.name)
 
 
-def skeleton(config: Any, dtype: torch.dtype = torch.float32) -> Any:
-    """Its parameters are on "meta". Its buffers are real, for no checkpoint has them all."""
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UnknownArchitecture(f"a {config.model_type} model is no causal language model")
-
-    def hollow(module: nn.Module, name: str, p: nn.Parameter | None) -> nn.Parameter | None:
-        return None if p is None or p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
-
-    with register_module_parameter_registration_hook(hollow):
-        return transformers.AutoModelForCausalLM.from_config(
-            config, dtype=dtype, trust_remote_code=False
-        ).eval()
+def _hollow(module: nn.Module, name: str, p: nn.Parameter | None) -> nn.Parameter | None:
+    return None if p is None or p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
 
 
 def load_model(
@@ -138,4 +140,7 @@ def load_model(
     `path` is as for `load`. `dtype` is that of the activations, and of what is not quantized.
     """
     source = Source.find(path, revision=revision)
-    return quantize_model(source.skeleton(dtype), source.weights(), activations)
+    model, weights = source.skeleton(dtype), source.weights()
+    if (source.path.parent / GENERATION).is_file() and not source.is_gguf:
+        model.generation_config = transformers.GenerationConfig.from_pretrained(source.path.parent)
+    return quantize_model(model, weights, activations)

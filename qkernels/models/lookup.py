@@ -61,13 +61,13 @@ class _Lazy(Tensor):
         shape = (*experts, k, n) if transposed else w.shape
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=w.device)
         self.quantized, self.transposed = w, transposed
-        return self  # type: ignore[return-value]
+        return self
 
     def dense(self) -> Tensor:
         dense = self.quantized.dequantize().to(self.dtype)
         return dense.mT.contiguous() if self.transposed else dense
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"the values of {self.quantized}"
 
     @classmethod
@@ -77,7 +77,7 @@ class _Lazy(Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
             return cls(args[0].quantized, args[0].dtype, args[0].transposed)
         if func._schema.is_mutable and isinstance(args[0], cls):

@@ -73,5 +73,6 @@ def in_model_terms(model: nn.Module, checkpoint: Mapping[str, Any]) -> Readers:
         else {name: partial(checkpoint.__getitem__, name) for name in checkpoint}
     )
     own = {f"{site.layer}.weight": site.key for site in sites(model) if site.layer != site.path}
-    readers = {own.get(name, name): read for name, read in readers.items()}
-    return _as_transformers_does(model, readers) if hasattr(model, "base_model_prefix") else readers
+    if hasattr(model, "base_model_prefix"):
+        readers = _as_transformers_does(model, readers)
+    return {own.get(name, name): read for name, read in readers.items()}

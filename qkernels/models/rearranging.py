@@ -40,13 +40,13 @@ def stacked(columns: Sequence[Sequence[Value]]) -> Value:
     experts = list(zip(*places, strict=True))
     if isinstance(first := values[0], Tensor):
         return torch.stack(
-            [torch.cat([v.view(-1, *v.shape[-2:])[e] for v, e in parts]) for parts in experts]  # type: ignore[union-attr]
+            [torch.cat([v.view(-1, *v.shape[-2:])[e] for v, e in parts]) for parts in experts]
         )
     current: dict[int, Canonical] = {}
 
     def rows(expert: int, band: slice) -> Canonical:
         if not band.start:
-            current[0] = _joined([v.canonical(e) for v, e in experts[expert]])  # type: ignore[union-attr]
+            current[0] = _joined([v.canonical(e) for v, e in experts[expert]])
         return current[0].rows(band)
 
     shape = (len(experts), sum(column[0].shape[-2] for column in columns), first.shape[-1])

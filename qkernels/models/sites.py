@@ -103,7 +103,7 @@ def sites(model: nn.Module) -> Iterator[Site]:
         above, _, last = path.rpartition(".")
         own = dict(module.named_parameters(recurse=False))
         if isinstance(module, nn.Linear):
-            own["weight"] = module.weight  # type: ignore[assignment]
+            own["weight"] = module.weight
         for attribute, weight in own.items():
             if weight.ndim < 2 or attribute.endswith("bias"):
                 continue
@@ -146,7 +146,7 @@ def install(model: nn.Module, weights: Mapping[Site, QuantizedWeight], activatio
             if not hasattr(module, "stacks"):
                 module.stacks = nn.ModuleDict()
                 vars(module)["forward"] = partial(through_experts, module)
-            module.stacks[site.attribute] = module = QuantizedStack()  # type: ignore[operator]
+            module.get_submodule("stacks").add_module(site.attribute, module := QuantizedStack())
         vars(module).update(
             saves=w not in holders,
             held=holders.setdefault(w, Held(w, dtype)),

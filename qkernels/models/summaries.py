@@ -13,12 +13,17 @@ REASONS = "_qkernels_left"
 """On a module: for each of its matrices, why `quantize_model` left it."""
 
 
+def kind_of(name: str) -> str:
+    """The pattern for this layer in every block."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
 def grouped(values: Mapping[str, str]) -> list[str]:
     """A line for each value, with the layers that have it. Those of a kind are counted."""
     groups: dict[str, dict[str, list[str]]] = {}
     for name, value in values.items():
         kinds = groups.setdefault(value, {})
-        kinds.setdefault(re.sub(r"(?<![^.])\d+(?![^.])", "*", name), []).append(name)
+        kinds.setdefault(kind_of(name), []).append(name)
     return [
         ", ".join(f"{kind} ({len(n)})" if n[1:] else n[0] for kind, n in kinds.items())
         + f": {value}"

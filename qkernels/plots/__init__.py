@@ -3,7 +3,10 @@
 from qkernels.plots.formats import frontier, time_against_error, time_by_format
 from qkernels.plots.goals import Target, speedup_by_share, targets
 from qkernels.plots.latency import latency_by_bits
+from qkernels.plots.machines import across_machines
+from qkernels.plots.models import advice, token_budget
 from qkernels.plots.panels import by_shape, conditions_of
+from qkernels.plots.plans import plans
 from qkernels.plots.roofline import roofline
 from qkernels.plots.style import inline, save, with_threads
 from qkernels.plots.summaries import (
@@ -15,6 +18,7 @@ from qkernels.plots.summaries import (
     headline,
     not_timed,
     over_peers,
+    particulars,
     show,
     span,
     speedups,
@@ -25,6 +29,8 @@ from qkernels.plots.winners import winners
 
 __all__ = [
     "Target",
+    "across_machines",
+    "advice",
     "by_shape",
     "cases",
     "conditions",
@@ -39,6 +45,8 @@ __all__ = [
     "latency_by_bits",
     "not_timed",
     "over_peers",
+    "particulars",
+    "plans",
     "roofline",
     "save",
     "show",
@@ -50,6 +58,7 @@ __all__ = [
     "time_against_error",
     "time_by_format",
     "time_by_tokens",
+    "token_budget",
     "winners",
     "with_threads",
 ]

@@ -1,5 +1,6 @@
 """The report's tables and sentences, each computed from one machine's rows of the results."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from html import escape
 from pathlib import Path
@@ -17,7 +18,8 @@ _GROUP = ["m", "threads", "contender", "dtype"]
 
 def show(table: pd.DataFrame, folded: str = "") -> HTML:
     """Every row, with users' text escaped. `folded` is the title of a table that starts closed."""
-    html = table.to_html(index=False, na_rep="", border=0) if len(table) else "<p>None.</p>"
+    rows = re.sub(r">\s+<", "><", table.to_html(index=False, na_rep="", border=0))
+    html = f'<div class="table">{rows}</div>' if len(table) else "<p>None.</p>"
     return HTML(f"<details><summary>{escape(folded)}</summary>{html}</details>" if folded else html)
 
 
@@ -25,7 +27,7 @@ def headline(sentences: Iterable[str], place: Path) -> HTML:
     """A report's lead. It is also stored in the study's folder, for the index."""
     text = " ".join(sentences) or "Nothing was timed that would answer this."
     write_atomically(place / FINDING, f"{text}\n".encode())
-    return HTML(f"<p><b>{escape(text)}</b></p>")
+    return HTML(f'<p class="finding"><b>{escape(text)}</b></p>')
 
 
 def guests(table: pd.DataFrame) -> list[str]:
@@ -178,3 +180,13 @@ def conditions(table: pd.DataFrame) -> pd.DataFrame:
             scalar
         )
     return pd.DataFrame({"condition": list(rows), "value": list(rows.values())})
+
+
+def particulars(table: pd.DataFrame) -> HTML:
+    """How every report ends."""
+    parts = {
+        "Every case": cases,
+        "Conditions": conditions,
+        "What was not timed, and why": not_timed,
+    }
+    return HTML("".join(f"<h2>{name}</h2>{show(of(table)).data}" for name, of in parts.items()))

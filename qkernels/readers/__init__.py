@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from qkernels.readers.files import INDEX, PICKLES, choose, present
-from qkernels.readers.stored import Unreachable, WeightFileError
+from qkernels.readers.stored import UnknownArchitecture, Unreachable, WeightFileError
 from qkernels.readers.weights import Weights
 
-__all__ = ["Unreachable", "WeightFileError", "Weights", "load", "locate"]
+__all__ = ["UnknownArchitecture", "Unreachable", "WeightFileError", "Weights", "load", "locate"]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(/[^\\]+\.(gguf|safetensors))?", re.ASCII)
 

@@ -8,6 +8,7 @@ from typing import Any
 from qkernels.readers.stored import WeightFileError, naming
 
 CONFIGS = ("config.json", "quantize_config.json", "quant_config.json")
+GENERATION = "generation_config.json"
 INDEX = ".safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _PART = re.compile(r"(.+)-(\d{5})-of-(\d{5,6})(\.gguf|\.safetensors)")

@@ -5,14 +5,17 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
-from qkernels.readers.files import CONFIGS, INDEX, choose, part_names, shards_of
+from qkernels.readers.files import CONFIGS, GENERATION, INDEX, choose, part_names, shards_of
 from qkernels.readers.stored import Unreachable, WeightFileError
 
 
 def _download(repo: str, revision: str | None, file: str, weights: bool) -> Path:
     def get(*patterns: str, nested: bool = True) -> Path:
         """Without a network, this gives what the cache has."""
-        allowed, ignored = [*CONFIGS, *patterns], None if nested else "*/*"
+        allowed, ignored = (
+            [*CONFIGS, *[GENERATION] * (not weights), *patterns],
+            None if nested else "*/*",
+        )
         found = hub.snapshot_download(
             repo, revision=revision, allow_patterns=allowed, ignore_patterns=ignored
         )

@@ -24,6 +24,10 @@ class Unreachable(FileNotFoundError):
     """The Hub has no such model, or there is no way to the Hub."""
 
 
+class UnknownArchitecture(ValueError):
+    """The files are sound, but describe a kind of model that cannot be built here."""
+
+
 @contextmanager
 def naming(source: object) -> Iterator[None]:
     """Whatever is wrong with the input in here, the error says where."""

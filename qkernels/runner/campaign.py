@@ -21,7 +21,7 @@ import torch
 from qkernels.atomic import write_atomically
 from qkernels.bench.machine import describe, free_bytes, versions
 from qkernels.kernels.gpu import tuning
-from qkernels.results.store import RESULTS, ResultsError, check_hardware, merge, read
+from qkernels.results.store import RESULTS, ResultsError, check_hardware, gather, merge, read
 from qkernels.runner.params import ParamsError
 
 SUMMARY = "campaign.json"
@@ -101,6 +101,8 @@ def _run(step: Step, log: Path, root: Path, deadline: float) -> str:
 
 
 def _archive(folder: Path, summary: dict[str, Any], archive: Path) -> None:
+    for jobs in folder.glob("outputs/*/*/jobs"):  # of a step that was killed
+        gather(jobs.parent)
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.writestr(SUMMARY, json.dumps(summary, indent=1) + "\n")

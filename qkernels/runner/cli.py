@@ -1,10 +1,9 @@
 """The `qkernels` command."""
 
 import os
+import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from itertools import compress
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,12 +15,16 @@ from qkernels.bench.exhibits.forms import INTERPRETING
 from qkernels.bench.machine import unseen_gpu
 from qkernels.lab import checking
 from qkernels.results.changes import THRESHOLD
-from qkernels.results.store import RESULTS, ResultsError, folder, merge
+from qkernels.results.store import ResultsError, folder, places_of
+from qkernels.runner import starter
 from qkernels.runner.campaign import merge_campaign, run_campaign
-from qkernels.runner.execute import NotebookFailed, execute
-from qkernels.runner.jobs import Job, plan
-from qkernels.runner.params import OutOfReach, Params, ParamsError, project_root
-from qkernels.runner.report import publish, write_index
+from qkernels.runner.doctor import findings
+from qkernels.runner.execute import NotebookFailed
+from qkernels.runner.jobs import plan_all
+from qkernels.runner.params import Params, ParamsError, project_root
+from qkernels.runner.reports import publish
+from qkernels.runner.reports.index import write_index
+from qkernels.runner.running import run
 from qkernels.runner.study import COMMAND_LINE, Study, parse_yaml, several_studies, study_names
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -30,6 +33,7 @@ StudyName = Annotated[str, typer.Option(help="Studies, with commas; by default, 
 Profile = Annotated[str, typer.Option(help="quick, default or paper.")]
 Name = Annotated[str, typer.Option(help="The machine's folder under outputs/.")]
 Shapes = Annotated[str, typer.Option(help="NxK, or a model's file, folder or Hub id.")]
+Model = Annotated[str, typer.Option(help="A Hub id, a folder, a GGUF file or a config.json.")]
 Set = Annotated[str, typer.Option("--set", help="More parameters, as YAML: 'm: [1, 8], seed: 3'.")]
 
 
@@ -37,7 +41,7 @@ Set = Annotated[str, typer.Option("--set", help="More parameters, as YAML: 'm: [
 def _refusing() -> Iterator[None]:
     try:
         yield
-    except (ValueError, NotebookFailed) as error:
+    except (ValueError, OSError, NotebookFailed) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2) from None
 
@@ -54,7 +58,7 @@ def _overrides(more: str, **given: str) -> dict[str, Any]:
 def _studies(study: str, profile: str, more: str, **given: str) -> list[Study]:
     root = project_root()
     if not study_names(root):
-        raise ParamsError("params/", "no studies here; run this in a qkernels checkout", root)
+        raise ParamsError("params/", "no studies here; `qkernels init` copies them in", root)
     overrides = _overrides(more, **given)
     names = [name.strip() for name in study.split(",") if name.strip()]
     if len(names) == 1:
@@ -62,103 +66,86 @@ def _studies(study: str, profile: str, more: str, **given: str) -> list[Study]:
     return several_studies(root, names or study_names(root), profile, overrides)
 
 
-def _jobs(studies: list[Study]) -> list[Job]:
-    """A model that cannot be reached costs only its own study, unless no other has work."""
-    jobs, lost = [], {}
+def _stored(studies: list[Study]) -> dict[Path, Study]:
+    """Every machine's folder that has results of these, or the named machine's."""
+    places: dict[Path, Study] = {}
     for study in studies:
-        try:
-            jobs += plan(study, _warn)
-        except OutOfReach as error:
-            lost[study.name] = error
-    for name, reason in lost.items():
-        if not jobs:
-            raise reason
-        _warn(f"{name} skips a model: {reason.cause}")
-    return jobs
-
-
-def _run(job: Job) -> str | None:
-    """What went wrong, if anything did."""
-    notebook = job.file.with_suffix(".ipynb")
-    try:
-        execute(job.study.without("report"), job.parameters, notebook)
-        cause = None if job.records() else "the notebook ended without saving a result"
-    except NotebookFailed as error:
-        cause = str(error)
-    return cause and f"{job.title}: {cause} (see {os.path.relpath(notebook)})"
-
-
-def _lost_cases(job: Job) -> Iterator[str]:
-    """Our own kernels that were wrong or failed. A peer's mishap is only a warning."""
-    cases = (case for record in job.records() for race in record.measurement.races for case in race)
-    lines = {
-        f"{job.title}: {case.contender} on {case.format}, {case.status}: {case.reason}": case.ours
-        for case in cases
-        if case.status in ("wrong", "failed")
-    }
-    for line, ours in lines.items():
-        if ours:
-            yield line
-        else:
-            _warn(line)
+        with study.blaming():
+            params = Params.of(study.values | {"device": "cpu"})
+            params.check_figure()
+        found = places_of(params.outputs_path, study.name)
+        places |= {place: study for place in found if params.name in ("", place.parent.name)}
+    return places
 
 
 def _finish(places: dict[Path, Study], failures: list[str]) -> None:
-    failures += publish(places, typer.echo)
-    for failure in failures:
+    for failure in (failures := failures + publish(places, typer.echo)):
         typer.echo(f"failed: {failure}", err=True)
     raise typer.Exit(bool(failures))
 
 
 @app.command()
+def init(
+    path: Annotated[Path, typer.Argument(help="It is made if need be.")] = Path(),
+    measure: Annotated[bool, typer.Option("--figures", help="Then run `figures` there.")] = False,
+    profile: Profile = "default",
+) -> None:
+    """Copy the notebooks, params and docs into a folder of your own. Nothing is overwritten."""
+    with _refusing():
+        for file in starter.copy_to(path):
+            _warn(f"kept your {file}, which differs from this release's")
+    typer.echo(f"In {path}, run `qkernels figures` to measure, or `jupyter lab` for the notebooks.")
+    if measure:
+        with chdir(path):
+            figures(profile=profile)
+
+
+@app.command()
+def doctor() -> None:
+    """Say what hardware, instruction set and peers are here, and how to get what is missing."""
+    typer.echo(findings(lab=True))
+
+
+@app.command()
 def figures(
     study: StudyName = "",
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N; several with commas.")] = "",
+    device: Annotated[str, typer.Option(help="cpu, gpus or cuda:N; several with commas.")] = "",
     shapes: Shapes = "",
+    model: Model = "",
     profile: Profile = "default",
     name: Name = "",
     more: Set = "",
+    cluster: Annotated[str, typer.Option(help="Run on Slurm, by params/clusters/NAME.yaml.")] = "",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the jobs.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Measure finished jobs again.")] = False,
     report: Annotated[bool, typer.Option(help="Draw the figures and write the reports.")] = True,
-    parallel: Annotated[int, typer.Option(min=1, help="GPU jobs that prepare at once.")] = 1,
+    parallel: Annotated[int, typer.Option(min=1, help="Jobs that prepare at once on a GPU.")] = 1,
 ) -> None:
     """Measure what is not yet measured, then draw the figures and write the reports."""
+    stale = time.time() * force
     with _refusing():
-        studies = _studies(study, profile, more, device=device, shapes=shapes, name=name)
-        jobs = _jobs([chosen for chosen in studies if study or not chosen.on_request])
+        given = {"device": device, "shapes": shapes, "models": model, "name": name}
+        studies = [s for s in _studies(study, profile, more, **given) if study or not s.on_request]
+        if cluster:
+            from qkernels.runner.cluster import Cluster, submit
+
+            settings, root = Cluster.load(project_root(), cluster), project_root()
+            failures = submit(settings, root, studies, typer.echo, _warn, dry_run, stale, parallel)
+            _finish(_stored(studies) if report and not dry_run else {}, failures)
+        jobs, failures = plan_all(studies, _warn)
         if study and not jobs:
             cause = unseen_gpu() or f"{study} needs a GPU"
             cause = f"{study} runs on a CPU" if studies[0].needs_cpu else cause
             raise ParamsError("device", cause, COMMAND_LINE)
-    if advice := unseen_gpu():
-        _warn(advice)
-    to_run = [force or not job.records() for job in jobs]
-    if dry_run:
-        for job, runs in zip(jobs, to_run, strict=True):
-            typer.echo(f"{'to run' if runs else 'done  '}  {job.title}")
-        return
-
-    pending = list(compress(jobs, to_run))
-    for job in pending:  # so that a forced run resumes too; results.json keeps the old records
-        job.file.unlink(missing_ok=True)
-    failures: list[str] = []
-    with tqdm(total=len(jobs), initial=len(jobs) - len(pending), unit="job") as progress:
-        on_gpus = [job for job in pending if parallel > 1 and job.parameters["device"] != "cpu"]
-        with ThreadPoolExecutor(parallel) as pool:  # each waits to have its GPU alone for timing
-            for failure in pool.map(_run, on_gpus):
-                failures += [failure] if failure else []
-                progress.update()
-        for job in (job for job in pending if job not in on_gpus):
-            progress.set_postfix_str(job.title)
-            failures += [failure] if (failure := _run(job)) else []
-            progress.update()
-    with _refusing():
-        for job in jobs:
-            merge(job.place, job.records())  # in case a run was killed between its two writes
-            failures += _lost_cases(job)
-    drawn = {job.place: job.study for job in jobs if report and (job.place / RESULTS).exists()}
-    _finish(drawn, failures)
+        if advice := unseen_gpu():
+            _warn(advice)
+        if dry_run:
+            for job in jobs:
+                typer.echo(f"{'to run' if force or not job.records() else 'done  '}  {job.title}")
+        else:
+            failures += run(jobs, _warn, stale, parallel)
+    places = {job.place: job.study for job in jobs if report and not dry_run}
+    _finish({p: s for p, s in places.items() if p in places_of(p.parents[1], s.name)}, failures)
 
 
 @app.command()
@@ -166,16 +153,9 @@ def report(
     study: StudyName = "", profile: Profile = "default", name: Name = "", more: Set = ""
 ) -> None:
     """Redraw the figures and reports from stored results, for every machine. Measures nothing."""
-    places: dict[Path, Study] = {}
     with _refusing():
-        for chosen in _studies(study, profile, more, name=name):
-            with chosen.blaming():
-                params = Params.of(chosen.values | {"device": "cpu"})
-                params.check_figure()
-            found = params.outputs_path.glob(f"{params.name or '*'}/{chosen.name}/{RESULTS}")
-            places |= {path.parent: chosen for path in sorted(found)}
-        if not places:
-            raise ResultsError("there are no stored results to draw; run `make figures` first")
+        if not (places := _stored(_studies(study, profile, more, name=name))):
+            raise ResultsError("there are no stored results to draw; run `qkernels figures` first")
     _finish(places, [])
 
 
@@ -205,7 +185,7 @@ def check_peers(
     from qkernels.lab import peers  # plots take seconds to import
 
     with _refusing():
-        params = Params.of({"device": device, "name": name, "shapes": "1x32"})
+        params = Params.of({"device": device, "name": name})
     place = folder(params.outputs_path, params.machine_name, "conformance")
     for page in (peers.publish(params.device, place), write_index(params.outputs_path)):
         typer.echo(f"wrote {os.path.relpath(page)}")

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -14,12 +15,21 @@ from qkernels.bench.cases import Entry
 from qkernels.bench.exhibits.forms import uses_triton
 from qkernels.bench.guests import SEPARATOR, contender_of, name_of
 from qkernels.bench.machine import Machine, describe, unseen_gpu
+from qkernels.bench.models.planning import Budget
+from qkernels.bench.models.texts import Text
 from qkernels.bench.supervisor import WEIGHT_BYTES, check_memory
 from qkernels.bench.workload import SHAPE, Workload, workloads
 from qkernels.formats import get_format
-from qkernels.readers import Unreachable
-from qkernels.results.store import RESULTS, read
+from qkernels.readers import UnknownArchitecture, Unreachable
+from qkernels.results.store import RESULTS, Unreadable, read
 from qkernels.runner.lineup import at_revisions, guests
+
+if TYPE_CHECKING:
+    from qkernels.bench.models.harness import Course
+    from qkernels.models.loading import Source
+
+SUBJECTS = ("shapes", "models")
+"""A study has one of these, and a job for each of its values."""
 
 
 class ParamsError(ValueError):
@@ -29,7 +39,18 @@ class ParamsError(ValueError):
 
 
 class OutOfReach(ParamsError):
-    """All that a study would measure is on a Hub that cannot be reached."""
+    """All that a study would measure are models that cannot be reached, or are not known."""
+
+
+def first_fault(error: ValidationError, known: Iterable[str]) -> tuple[str, str]:
+    """Its key and its cause."""
+    first = error.errors()[0]
+    key = ".".join(part for part in first["loc"] if isinstance(part, str))
+    if first["type"] == "extra_forbidden":
+        return key, f"unknown parameter; the known are {', '.join(known)}"
+    if first["type"] == "value_error":
+        return key, str(first["ctx"]["error"])
+    return key, f"{first['msg']}, not {first['input']!r}"
 
 
 def project_root() -> Path:
@@ -76,10 +97,14 @@ def _device(name: str) -> str:
 
 
 def _threads(count: object) -> object:
-    most = describe("cpu").threads
-    if count != "all" and (type(count) is not int or not 1 <= count <= most):
-        raise ValueError(f"{count!r} is not 'all' or a number of threads from 1 to {most}")
+    if count != "all" and (type(count) is not int or count < 1):
+        raise ValueError(f"{count!r} is not 'all' or a number of threads")
     return count
+
+
+def _budget(text: object) -> object:
+    Budget.of(str(text))
+    return text
 
 
 def _contender(name: str) -> str:
@@ -93,9 +118,17 @@ def _kernel_file(spec: str) -> str:
     return spec
 
 
+def _source(spec: str, root: Path) -> "Source":
+    from qkernels.models.loading import Source  # transformers takes seconds to import
+
+    source = Source.find(spec.strip(), root)
+    source.check_architecture()
+    return source
+
+
 def _folder_name(name: str) -> str:
-    if not re.fullmatch(r"(\w[\w.+-]{0,99})?", name):
-        raise ValueError(f"{name!r} cannot name a folder; use letters, digits and . _ + -")
+    if re.search(r"^\.|[/\\\x00-\x1f]", name) or PurePath(name).drive or len(name.encode()) > 200:
+        raise ValueError(f"{name!r} cannot name a folder; use no slash, and no dot at its start")
     return name
 
 
@@ -111,28 +144,35 @@ KernelFile = Annotated[str, AfterValidator(_kernel_file), AfterValidator(_conten
 ShownName = Annotated[ContenderName, AfterValidator(name_of)]
 Threads = Annotated[int | Literal["all"], BeforeValidator(_threads)]
 # In YAML, a key whose lines are all commented out is null.
-_MAY_BE_BLANK = BeforeValidator(lambda value: {} if value is None else value)
+MAY_BE_BLANK = BeforeValidator(lambda value: {} if value is None else value)
 FolderName = Annotated[str, AfterValidator(_folder_name)]
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
 
-class FigureParams(_Strict):
+class FigureParams(Strict):
     machines: Some[str] | None = None
     shapes: Some[str] | None = None
     contenders: Some[ShownName] | None = None
-    labels: Annotated[dict[str, str], _MAY_BE_BLANK] = {}
+    labels: Annotated[dict[str, str], MAY_BE_BLANK] = {}
     width: Annotated[float, Field(ge=2, le=40)] = 12
     font_size: Annotated[float, Field(ge=3, le=30)] = 9
 
 
-class Params(_Strict):
+class Params(Strict):
     """A notebook takes the ones that its parameters cell sets, and has its own defaults there."""
 
     device: Annotated[str, AfterValidator(_device)] = "cpu"
-    shapes: Annotated[list[str], BeforeValidator(_shape_list), Field(min_length=1)]
+    shapes: Annotated[list[str], BeforeValidator(_shape_list), Field(min_length=1)] = []
+    models: Some[str] = []
+    prompt: Annotated[int, Field(gt=1, le=2**20)] = 128
+    tokens: Annotated[int, Field(gt=0, le=2**16)] = 16
+    activations: Literal["int8", "exact"] = "int8"
+    budget: Annotated[str, BeforeValidator(_budget)] = "q4_0"
+    text: Annotated[str, BeforeValidator(lambda name: name or "")] = ""
+    text_tokens: Annotated[int, Field(ge=32, le=2**16)] = 1024
     formats: Many[FormatName] = []
     paper_formats: Many[FormatName] = []
     exact_formats: Many[FormatName] = []
@@ -160,7 +200,7 @@ class Params(_Strict):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     tune_seconds: Annotated[float, Field(ge=0, le=86400)] = 0
     timeout: Annotated[float, Field(gt=0, le=86400)] = 300
-    figure: Annotated[FigureParams, _MAY_BE_BLANK] = FigureParams()
+    figure: Annotated[FigureParams, MAY_BE_BLANK] = FigureParams()
     outputs: str = "outputs"
     name: FolderName = ""
     job: FolderName = ""
@@ -173,17 +213,7 @@ class Params(_Strict):
                 {key: values[key] for key in cls.model_fields if key in values}
             )
         except ValidationError as error:
-            first = error.errors()[0]
-            key = ".".join(part for part in first["loc"] if isinstance(part, str))
-            if first["type"] == "extra_forbidden":
-                cause = (
-                    f"unknown parameter; those of figure are {', '.join(FigureParams.model_fields)}"
-                )
-            elif first["type"] == "value_error":
-                cause = str(first["ctx"]["error"])
-            else:
-                cause = f"{first['msg']}, not {first['input']!r}"
-            raise ParamsError(key, cause) from None
+            raise ParamsError(*first_fault(error, FigureParams.model_fields)) from None
 
     @property
     def machine(self) -> Machine:
@@ -196,8 +226,11 @@ class Params(_Strict):
             return self.name
         slug = self.machine.slug
         files = self.outputs_path.glob(f"{slug}/*/{RESULTS}")
-        taken = any(r.measurement.machine != self.machine for file in files for r in read(file))
-        return f"{slug}-{self.machine.cache_bytes >> 20}mib" if taken else slug
+        for file in files:
+            with suppress(Unreadable):
+                if any(record.measurement.machine != self.machine for record in read(file)):
+                    return f"{slug}-{self.machine.cache_bytes >> 20}mib"
+        return slug
 
     @property
     def outputs_path(self) -> Path:
@@ -247,33 +280,80 @@ class Params(_Strict):
         for name in set(self.figure.machines or ()) - known:
             raise ParamsError("figure.machines", f"{name!r} is none of {', '.join(sorted(known))}")
 
+    def check_threads(self) -> None:
+        most = describe("cpu").threads
+        for key in ("threads", "batch_threads"):
+            for count in (c for c in getattr(self, key) if c != "all" and c > most):
+                raise ParamsError(key, f"{count} is not a number of threads from 1 to {most}")
+
+    @property
+    def subject(self) -> str:
+        """The key that lists what the jobs are about."""
+        return "models" if self.models else "shapes"
+
     @cached_property
-    def _found(self) -> tuple[list[Workload], list[str]]:
-        found, unreachable = [], []
-        for spec in self.shapes:
+    def _found(self) -> tuple[list[Any], list[str]]:
+        found, skipped, root = list[Any](), [], project_root()
+        for spec in self.models or self.shapes:
             try:
-                found += workloads(spec, project_root())
-            except Unreachable as error:
-                unreachable.append(str(error))
-        return list(dict.fromkeys(found)), list(dict.fromkeys(unreachable))
+                found += [_source(spec, root)] if self.models else workloads(spec, root)
+            except (Unreachable, UnknownArchitecture) as error:
+                skipped.append(str(error))
+            except (ValueError, OSError) as error:
+                raise ParamsError(self.subject, error) from None
+        if not found:
+            raise OutOfReach(self.subject, skipped[0] if skipped else "name at least one")
+        return list(dict.fromkeys(found)), list(dict.fromkeys(skipped))
 
     @property
     def unreachable(self) -> list[str]:
-        """Why some models of the Hub are not among `workloads`."""
+        """Why some models are left out."""
         return self._found[1]
 
+    @property
+    def sources(self) -> list["Source"]:
+        """Of `models`."""
+        return self._found[0]
+
     @cached_property
-    def workloads(self) -> list[Workload]:
-        """Each can be run: it fits in memory, and every format can hold a listed shape."""
+    def content(self) -> Text | None:
+        """Of `text`."""
         try:
-            found = list(dict.fromkeys(map(self._stacked, self._found[0])))
+            return Text.read(self.text, project_root()) if self.text else None
+        except ValueError as error:
+            raise ParamsError("text", error) from None
+
+    @property
+    def course(self) -> "Course":
+        """How whole models are run."""
+        from qkernels.bench.models.harness import Course
+
+        most, asked = self.machine.threads, self.threads[-1]
+        threads = most if asked == "all" else min(most, asked)
+        sizes = (threads, self.prompt, self.tokens, self.rounds)
+        return Course(self.device, *sizes, self.activations, self.seed)
+
+    @cached_property
+    def weights(self) -> list[Workload]:
+        """Of `shapes`, whatever the hardware. Every format can hold a listed shape."""
+        found = self._found[0]
+        try:
+            found = list(dict.fromkeys(map(self._stacked, found)))
             for workload in found:
-                check_memory(self.reduced(workload), self.device, max(self.m), self.weight_bytes)
                 self._check_blocks(workload)
         except ValueError as error:
             raise ParamsError("shapes", error) from None
-        if not found:
-            raise OutOfReach("shapes", self.unreachable[0])
+        return found
+
+    @cached_property
+    def workloads(self) -> list[Workload]:
+        """The `weights`, if each fits in this device's memory."""
+        found = self.weights
+        try:
+            for workload in found:
+                check_memory(self.reduced(workload), self.device, max(self.m), self.weight_bytes)
+        except ValueError as error:
+            raise ParamsError("shapes", error) from None
         return found
 
     def _stacked(self, workload: Workload) -> Workload:

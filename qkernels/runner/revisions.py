@@ -16,9 +16,10 @@ from tqdm import tqdm
 
 from qkernels.bench.revisions import rename_package
 from qkernels.results import load
-from qkernels.runner.execute import execute
+from qkernels.results.store import gather
 from qkernels.runner.jobs import plan
 from qkernels.runner.params import ParamsError, project_root
+from qkernels.runner.running import alone_on
 from qkernels.runner.study import COMMAND_LINE, Study
 
 ROUNDS = 24
@@ -26,7 +27,7 @@ _SIDES = ("old", "new")
 _SOURCES = (".", ":(exclude)outputs")
 
 
-def _git(root: Path, *arguments: str) -> bytes:
+def git(root: Path, *arguments: str) -> bytes:
     run = subprocess.run(["git", *arguments], cwd=root, capture_output=True, check=False)
     if run.returncode:
         raise ParamsError("git", run.stderr.decode(errors="replace").strip(), COMMAND_LINE)
@@ -37,13 +38,13 @@ def _copy(root: Path, revision: str | None, tree: Path) -> None:
     """Without a revision, the working tree's files that git does not ignore."""
     tree.mkdir()
     if revision is None:
-        listed = _git(root, "ls-files", "-z", "-co", "--exclude-standard", "--", *_SOURCES)
+        listed = git(root, "ls-files", "-z", "-co", "--exclude-standard", "--", *_SOURCES)
         for name in listed.decode().split("\0"):
             if (root / name).is_file():
                 (tree / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(root / name, tree / name)
     else:
-        archive = _git(root, "archive", "--format=zip", "--end-of-options", revision, *_SOURCES)
+        archive = git(root, "archive", "--format=zip", "--end-of-options", revision, *_SOURCES)
         zipfile.ZipFile(io.BytesIO(archive)).extractall(tree)
     rename_package(tree)
 
@@ -71,7 +72,9 @@ def race_revisions(
         for revision, tree in zip((old, new), trees, strict=True):
             _copy(root, revision, tree)
         for job in tqdm(jobs, unit="job", disable=None):
-            execute(job.study.without("report"), job.parameters, job.file.with_suffix(".ipynb"))
+            with alone_on(job.devices[0]):
+                job.execute(job.devices[0])
+            gather(job.place)
         table = load(outputs, name)
     names = table.contender.str.rpartition("@")
     before, after = (table.assign(contender=names[0])[names[2] == side] for side in _SIDES)

@@ -13,7 +13,7 @@ from nbformat import NotebookNode
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from qkernels.runner.params import Params, ParamsError
+from qkernels.runner.params import SUBJECTS, Params, ParamsError
 
 COMMAND_LINE = "command line"
 
@@ -95,6 +95,12 @@ class Study:
         return cls(name, notebook, values, sources, list(profiles), on_request)
 
     @property
+    def question(self) -> str:
+        """The notebook's title."""
+        texts = (cell.source for cell in self.notebook.cells if cell.cell_type == "markdown")
+        return str(next(texts, self.name).partition("\n")[0].lstrip("# "))
+
+    @property
     def needs_gpu(self) -> bool:
         return bool(_defaults(self.notebook).get("device") == "gpus")
 
@@ -109,7 +115,7 @@ class Study:
             yield
         except ParamsError as error:
             raise type(error)(
-                error.key, error.cause, self.sources[error.key.split(".")[0]]
+                error.key, error.cause, self.sources.get(error.key.split(".")[0], self.name)
             ) from None
 
     def without(self, tag: str) -> NotebookNode:
@@ -125,12 +131,17 @@ def study_names(root: Path) -> list[str]:
 def several_studies(
     root: Path, names: list[str], profile: str, overrides: Mapping[str, Any]
 ) -> list[Study]:
-    """Those that have the profile, each with the overrides that it knows. A typo is an error."""
+    """Those that have the profile, each with the overrides that it knows. A typo is an error.
+
+    Given only shapes, the studies of models are left out, and the other way round.
+    """
     plain = [Study.load(root, name, "default", {}) for name in dict.fromkeys(names)]
     chosen = [study for study in plain if profile in study.profiles] or plain
     known = {key for study in chosen for key in study.values}
     for key in overrides:
         _check_known(key, known, "parameter", COMMAND_LINE)
+    if subjects := overrides.keys() & SUBJECTS:
+        chosen = [study for study in chosen if subjects & study.values.keys()]
     return [
         Study.load(root, s.name, profile, {k: v for k, v in overrides.items() if k in s.values})
         for s in chosen

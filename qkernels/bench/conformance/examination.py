@@ -16,6 +16,7 @@ from qkernels.bench.conformance.hazards import (
     CHANGED,
     OUTSIDE,
     PLAIN,
+    WATCHED,
     Room,
     Trial,
     type_name,
@@ -76,7 +77,7 @@ class Examination:
                 return self._only({only.hazard})
             dtypes = self._dtypes()
             wanted = {*only} or {*self.outcomes}
-            watched = wanted & {CHANGED, OUTSIDE}
+            watched = wanted & {*WATCHED}
             for trial in hazards.trials(self.room, dtypes, self.seed) if dtypes else ():
                 if (trial.hazard in wanted or watched) and not self.outcomes[trial.hazard].first:
                     self._take(trial)

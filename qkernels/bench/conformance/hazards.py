@@ -21,6 +21,8 @@ TUNING = "tuning that changes results"
 BFLOAT16 = "bfloat16 in the interpreter"
 CHANGED = "a changed input"
 OUTSIDE = "a write outside the output"
+WATCHED = (CHANGED, OUTSIDE)
+"""These have no trials of their own: they are looked for in all the others."""
 """These two are watched for in every trial."""
 
 

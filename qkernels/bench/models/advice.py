@@ -1,10 +1,8 @@
 """The model advisor's measurements: every candidate predicted, a plan chosen, and both checked."""
 
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -17,7 +15,8 @@ from qkernels.bench.models.facts import DENSE, PLAN, Layer, ModelFacts, Variant
 from qkernels.bench.models.harness import Course, Runner, generate
 from qkernels.bench.models.planning import Budget, cheapest
 from qkernels.bench.models.prediction import PROMPT, TOKEN, Predictor
-from qkernels.bench.stopwatch import short
+from qkernels.bench.models.texts import WINDOWS, Text
+from qkernels.bench.stopwatch import short, torch_threads
 from qkernels.bench.supervisor import Measurement
 from qkernels.bench.workload import origin_of
 from qkernels.formats import FORMATS, Format, get_format
@@ -66,7 +65,7 @@ class _Advisor:
         order = sorted(self.formats, key=distance)
         return {matrix: matrix.options(order)[0] for matrix in self.matrices}
 
-    def real(self, text: str, tokens: int) -> tuple[Any, Tensor, Tensor] | None:
+    def real(self, text: Text | None, tokens: int) -> tuple[Any, Tensor, Tensor] | None:
         """The dense model, and text to choose on and to check on; if all that can be had."""
         copies = sum(self.bytes_of(m, f) for m in self.matrices for f in m.options(self.formats))
         try:
@@ -75,8 +74,8 @@ class _Advisor:
             self.source.check_runs()
             check_fits(1.5 * self.dense_bytes + copies, self.course.device, "the dense model")
             most = getattr(self.source.config, "max_position_embeddings", None) or tokens
-            tokens = min(tokens, (most - 1) * fidelity.WINDOWS)
-            halves = fidelity.windows(text, self.source.tokenizer(), tokens)
+            tokens = min(tokens, (most - 1) * WINDOWS)
+            halves = text.windows(self.source.tokenizer(), tokens)
             model = self.source.skeleton(self.course.dtype)
             fill(model, self.source.weights(), None)
         except (OSError, ValueError) as error:
@@ -89,7 +88,8 @@ class _Advisor:
     def limit(self, budget: Budget, stand_in: Runner) -> tuple[Callable[..., float], float]:
         """What a matrix costs in a format, and what all may cost together."""
         if budget.kind == "tokens/s":
-            tokens = [stand_in.run()[TOKEN] for _ in range(self.course.rounds)]
+            with torch_threads(self.course.threads):
+                tokens = [stand_in.run()[TOKEN] for _ in range(self.course.rounds)]
             rest = self.predictor.rest(median(tokens), TOKEN)
             return partial(self.predictor.seconds, phase=TOKEN), 1 / budget.amount - rest
         if budget.kind == "bits":
@@ -119,15 +119,14 @@ def advise(
     formats: Sequence[str],
     course: Course,
     budget: str,
-    text: str,
+    text: Text | None,
     text_tokens: int,
-    root: Path = Path(),
 ) -> list[Measurement]:
-    """A race for each distinct matmul, and then the model's. `text` names a file, or is empty."""
+    """A race for each distinct matmul, and then the model's."""
     asked = Budget.of(budget)
     named = [*formats, *[asked.kind] * (not asked.amount)]
     advisor = _Advisor(source, [*dict.fromkeys(map(get_format, named))], course)
-    predictor, content = advisor.predictor, text and fidelity.read_text(text, root)
+    predictor = advisor.predictor
     plans = {fmt.key: advisor.uniform(fmt) for fmt in advisor.formats}
     plans = {name: plan for name, plan in plans.items() if get_format(name) in plan.values()}
     stand_in = Runner.of(
@@ -136,7 +135,7 @@ def advise(
     runners, scores, checked = [stand_in], {}, {}
     cost, limit = advisor.limit(asked, stand_in)
 
-    if real := advisor.real(content, text_tokens):
+    if real := advisor.real(text, text_tokens):
         dense, choosing, checking = real
         sites, options = by_name(dense), {m: m.options(advisor.formats) for m in advisor.matrices}
         versions = {
@@ -159,8 +158,7 @@ def advise(
             zip(models, fidelity.compare(dense, [*models.values()], checking), strict=True)
         )
 
-    digest = hashlib.sha256(content.encode()).hexdigest()[:8]
-    read = f"{Path(text).name} {digest}, {real[2].numel()} tokens" if real else ""
+    read = f"{text}, {real[2].numel()} tokens" if real else ""
     layers = [
         Layer(
             m.name,
@@ -190,7 +188,8 @@ def advise(
         Variant(
             name,
             advisor.nbytes(plan),
-            *(short(rests[phase] + advisor.seconds(plan, phase)) for phase in (TOKEN, PROMPT)),
+            short(rests[TOKEN] + advisor.seconds(plan, TOKEN)),
+            short(rests[PROMPT] + advisor.seconds(plan, PROMPT)),
             within_budget=sum(map(cost, plan, plan.values())) <= 1.01 * limit,
             estimated_kl=short(sum(scores[m.name][f.key] for m, f in plan.items()))
             if scores

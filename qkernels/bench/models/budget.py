@@ -1,6 +1,7 @@
 """The model budget's measurements: a token's time in parts, beside a dense model and llama.cpp."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -32,6 +33,8 @@ from qkernels.models.sites import sites
 
 MOST_KL = 0.1
 """Between llama.cpp's predictions and ours. Past it, the two are not running the same model."""
+_Pair = tuple[dict[str, Any], list[str]]
+"""The dense model and ours, by their names; and notes."""
 
 
 def _read(model: Any, course: Course) -> tuple[list[nn.Module], int, int]:
@@ -58,31 +61,35 @@ def _read(model: Any, course: Course) -> tuple[list[nn.Module], int, int]:
     return list(held), round(totals[1, 0].item()), round(totals[1, 1].item())
 
 
-def _models(source: Source, format: str, course: Course, notes: list[str]) -> dict[str, Any]:
+def _models(source: Source, formats: Sequence[str], course: Course) -> Iterator[_Pair]:
     """A quantized checkpoint runs as it is. The dense model has its values, if it fits."""
-    model, fmt = source.skeleton(), get_format(format)
-    size, checkpoint = sum(p.nbytes for p in model.parameters()), source.weights()
-    packed = any(checkpoint.info(name).quantized for name in checkpoint)
-    check_fits(size * (0.5 if packed else 1.5), "cpu", source.name)
-    fill(model, checkpoint, course.activations)
-    if not (own := list(summary(model).formats.values())):
+    model = source.skeleton()
+    size = sum(p.nbytes for p in model.parameters())
+    check_fits(size / 16, "cpu", source.name)  # before a download that could serve nothing
+    checkpoint = source.weights()
+    if not any(checkpoint.info(name).quantized for name in checkpoint):
+        check_fits(1.5 * size, "cpu", source.name)
+        fill(model, checkpoint, None)
         groups = by_name(model)
-        found = matrices_of(model, [fmt, spare := get_format("q8_0")])
-        chosen = {m.name: m.options([fmt, spare])[0] for m in found}
-        if others := sum(f != fmt for f in chosen.values()):
-            notes.append(
-                f"{others} of {len(chosen)} matrices are q8_0: {fmt} does not fit their K."
-            )
-        weights = {name: quantized(groups[name][0], f) for name, f in chosen.items()}
-        return {DENSE: model, fmt.key: with_weights(model, weights, course.activations)}
-    models = {"+".join(sorted(set(own), key=lambda name: (-own.count(name), name))): model}
+        for fmt in map(get_format, formats):
+            choices = [fmt, get_format("q8_0")]
+            chosen = {m.name: m.options(choices)[0] for m in matrices_of(model, choices)}
+            others = sum(other != fmt for other in chosen.values())
+            note = f"{others} of {len(chosen)} matrices are q8_0: {fmt} does not fit their K."
+            weights = {name: quantized(groups[name][0], own) for name, own in chosen.items()}
+            ours = with_weights(model, weights, course.activations)
+            yield {DENSE: model, fmt.key: ours}, [note] * bool(others)
+        return
+    fill(model, checkpoint, course.activations)
+    own = Counter(summary(model).formats.values())
+    models = {"+".join(name for name, _ in own.most_common()): model}
     try:
         check_fits(1.2 * size, "cpu", "the dense model")
     except ValueError as error:
-        notes.append(f"The dense model was not run: {error}.")
-        return models
-    fill(dense := source.skeleton(), checkpoint, None)
-    return {DENSE: dense} | models
+        yield models, [f"The dense model was not run: {error}."]
+    else:
+        fill(dense := source.skeleton(), checkpoint, None)
+        yield {DENSE: dense} | models, []
 
 
 def _llama(stack: ExitStack, source: Source, model: Any, ours: Runner, course: Course) -> Runner:
@@ -105,11 +112,11 @@ def _llama(stack: ExitStack, source: Source, model: Any, ours: Runner, course: C
     return Runner(replace(case, detail=detail), partial(peer.times, ids.tolist(), course.prompt))
 
 
-def token_budget(source: Source, format: str, course: Course) -> Measurement:
-    """On a CPU. A dense checkpoint is quantized to `format` first."""
-    course.check(source.config)
-    notes, runners, variants, metering = list[str](), [], [], []
-    for name, model in _models(source, format, course, notes).items():
+def _budget(
+    source: Source, models: dict[str, Any], notes: list[str], course: Course
+) -> Measurement:
+    runners, variants, metering = [], [], []
+    for name, model in models.items():
         matmuls, weights, nbytes = _read(model, course)
         contender, run = (
             "dense-float32" if name == DENSE else "qkernels",
@@ -130,3 +137,9 @@ def token_budget(source: Source, format: str, course: Course) -> Measurement:
         facts = ModelFacts(source.name, course.prompt, course.tokens, variants, notes=notes)
         origin = origin_of(source.path, source.name)
         return harness.race(runners, course, facts, origin, weights, metering)
+
+
+def token_budgets(source: Source, formats: Sequence[str], course: Course) -> list[Measurement]:
+    """On a CPU. A dense checkpoint is quantized to each format in turn."""
+    course.check(source.config)
+    return [_budget(source, *pair, course) for pair in _models(source, formats, course)]

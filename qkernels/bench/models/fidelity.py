@@ -1,11 +1,9 @@
 """What quantizing does to a model's predictions on a text: each layer's part, and the whole."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,37 +17,8 @@ from qkernels.models.lookup import rows
 from qkernels.ops import gather_matmul, matmul
 from qkernels.weight import QuantizedWeight
 
-BUILT_IN = "python"
-WINDOWS = 8
 Versions = Mapping[str, Mapping[str, QuantizedWeight]]
 """Each matrix in each format."""
-
-
-def read_text(name: str, root: Path) -> str:
-    """A file's, or the language reference that comes with Python."""
-    if name == BUILT_IN:
-        from pydoc_data.topics import topics
-
-        return "\n".join(dict.fromkeys(topics.values()))
-    try:
-        data = (root / Path(name).expanduser()).read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
-    except OSError as error:
-        raise ValueError(f"cannot read {name}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise ValueError(f"{name} is not UTF-8 or UTF-16 text: {error}") from None
-
-
-def windows(text: str, tokenizer: Any, tokens: int) -> tuple[Tensor, Tensor]:
-    """[window, token] from the start of each half: one to choose on, and one to check on."""
-    lead = [t for t in tokenizer("").input_ids if t == tokenizer.bos_token_id][:1]
-    halves = []
-    for half in (text[: len(text) // 2], text[len(text) // 2 :]):
-        ids = tokenizer(half[: 20 * tokens], add_special_tokens=False, verbose=False).input_ids
-        if (length := min(len(ids), tokens) // WINDOWS) < 4:
-            raise ValueError(f"half of the text has {len(ids)} tokens, and needs {4 * WINDOWS}")
-        halves.append(torch.tensor([lead + ids[w * length :][:length] for w in range(WINDOWS)]))
-    return halves[0], halves[1]
 
 
 def _log_odds(model: Any, ids: Tensor) -> Tensor:

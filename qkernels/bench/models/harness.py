@@ -14,7 +14,7 @@ from qkernels.bench.limits import Prober
 from qkernels.bench.machine import describe, versions
 from qkernels.bench.models.facts import ModelFacts
 from qkernels.bench.sharing import using
-from qkernels.bench.stopwatch import SETTLE_SECONDS, interleave, short, wait_for
+from qkernels.bench.stopwatch import SETTLE_SECONDS, interleave, short, torch_threads, wait_for
 from qkernels.bench.supervisor import Measurement
 
 IDS = 32
@@ -109,7 +109,7 @@ def race(
     """`weights` is how many a token multiplies by. `more` take turns in the same rounds."""
     machine, device = describe(course.device), torch.device(course.device)
     running = [runner for runner in runners if runner.case.status == "timed"]
-    with using(device, alone=True):
+    with using(device, alone=True), torch_threads(course.threads):
         prober = Prober(device, machine.cold_bytes)
         for runner in running:  # it compiles now
             runner.run()
@@ -117,5 +117,4 @@ def race(
         interleave(turns, course.rounds)
     cases = [case for runner in runners for case in runner.cases(course)]
     subject = (facts.name, weights, 1, origin, "cold", course.seed)
-    known = versions() | {"transformers": transformers.__version__}
-    return Measurement(machine, known, *subject, prober.limits(), [cases], model=facts)
+    return Measurement(machine, versions(), *subject, prober.limits(), [cases], model=facts)

@@ -29,9 +29,9 @@ class Budget(NamedTuple):
     @classmethod
     def of(cls, text: str) -> "Budget":
         match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(\S*)", text.strip().lower())
-        if not match:
+        if not re.match(r"\s*[\d.]", text):
             return cls(get_format(text).key)
-        if match[2] not in _UNITS or not float(match[1]):
+        if not match or match[2] not in _UNITS or not float(match[1]):
             raise ValueError(f"{text!r} is not like 80 MB, 4.5 bits, 60 tokens/s or q4_0")
         kind, factor = _UNITS[match[2]]
         return cls(kind, float(match[1]) * factor)

@@ -1,6 +1,9 @@
 """The ggml libraries that llama-cpp-python builds for this machine, through ctypes."""
 
 import ctypes
+import subprocess
+import sys
+from collections.abc import Collection, Mapping
 from ctypes import POINTER, c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 from importlib.util import find_spec
@@ -84,18 +87,53 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the parameters
 QUIET = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 
 
+_ADVICE = "`qkernels doctor` says how to build it"
+_FEATURES = {  # ggml's names, and torch's
+    **{name: name for name in ("avx", "avx2", "f16c", "bmi2", "avx_vnni", "amx_int8", "sve")},
+    **{name: name for name in ("avx512_vbmi", "avx512_vnni", "avx512_bf16")},
+    **{"fma": "fma3", "avx512": "avx512_f", "dotprod": "dot", "matmul_int8": "i8mm"},
+}
+_EXPECTED = ("avx2", "avx512", "avx512_vnni", "dotprod")
+"""Any compiler uses these where it finds them. It may be too old for the others."""
+_PROBE = """
+import ctypes, sys
+lib = ctypes.CDLL(sys.argv[1])
+print(*(name for name in sys.argv[2:] if getattr(lib, "ggml_cpu_has_" + name)()))
+"""
+
+
+def _built_for(path: Path) -> list[str]:
+    """In a process of its own, since even loading it may run an instruction that this CPU lacks."""
+    command = [sys.executable, "-I", "-S", "-c", _PROBE, str(path), *_FEATURES]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    if run.returncode:
+        raise Unsupported(f"this build of ggml does not load on this CPU; {_ADVICE}")
+    return run.stdout.split()
+
+
+def check_build(built: Collection[str], cpu: Mapping[str, Any]) -> None:
+    """A build for a better CPU would crash, and one for a lesser would be an unfair rival."""
+    faults = [
+        *(f"needs {name}" for name in built if not cpu.get(_FEATURES[name], True)),
+        *(f"lacks {name}" for name in _EXPECTED if cpu.get(_FEATURES[name]) and name not in built),
+    ]
+    if faults:
+        raise Unsupported(f"ggml was built for another CPU: it {', '.join(faults)}; {_ADVICE}")
+
+
 @cache
 def library() -> ctypes.CDLL:
     spec = find_spec("llama_cpp")
     found = sorted(Path(spec.origin).parent.glob("lib/*ggml-cpu.*")) if spec and spec.origin else []
     if not found:
-        raise Unsupported("llama-cpp-python is not installed; `make peers` builds it")
+        raise Unsupported(f"llama-cpp-python is not installed; {_ADVICE}")
+    check_build(_built_for(found[0]), torch.cpu.get_capabilities())
     try:
         lib = ctypes.CDLL(str(found[0]))
         for name, (result, *parameters) in _SIGNATURES.items():
             getattr(lib, name).restype, getattr(lib, name).argtypes = result, parameters
     except (OSError, AttributeError) as error:
-        raise Unsupported("this build of ggml does not load; `make peers` rebuilds it") from error
+        raise Unsupported(f"this build of ggml does not load; {_ADVICE}") from error
     lib.ggml_log_set(QUIET, None)
     lib.ggml_cpu_init()
     return lib
