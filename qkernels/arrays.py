@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from qkernels.kernels.choice import check_device
 from qkernels.weight import CPU
 
 Array = Any
@@ -32,6 +33,7 @@ class _InMemory(Stack):
             array = from_dlpack(array, device=CPU) if foreign else np.asarray(array)
         self.array, self.shape = array, tuple(array.shape)
         self.device = array.device if isinstance(array, Tensor) else CPU
+        check_device(self.device)
         self.dtype = _tensor(array[None][:0]).dtype
 
     def __call__(self, expert: int, band: slice) -> Tensor:

@@ -11,7 +11,7 @@ from qkernels.formats import Canonical, Format, get_format
 from qkernels.formats.ggml import encode_blocks, row_bytes
 from qkernels.formats.mlx import encode_arrays, mlx_twin
 from qkernels.formats.quantizers.rules import NV_RANGE
-from qkernels.kernels.choice import check_device, default_kernel, layout_for
+from qkernels.kernels.choice import default_kernel, layout_for
 from qkernels.kernels.layout import FLOAT_BAND, Layout, allocate, bands, float_band
 
 Rows = Callable[[int, slice], Canonical]
@@ -49,7 +49,6 @@ class QuantizedWeight:
             raise ValueError(f"a weight is [N, K] or [E, N, K], not {list(shape)}")
         *experts, n, k = shape
         fmt.check_k(k)
-        check_device(device)
         layout = layout_for(fmt, kernel or default_kernel(fmt, device), device.type)
         data = allocate((math.prod(experts), layout.nbytes(n, k)), CPU)
         for expert, band in bands(shape, band_weights):

@@ -60,7 +60,7 @@ def test_a_preempted_task_goes_on_from_where_it_was(project, command, slurm):
 
 def test_hardware_is_judged_on_the_node_and_refusals_are_passed_on(project, command, slurm):
     toy_study.write(project, 1)
-    cluster("cpu: {mem: 1G}\ngpu: {gpus-per-node: false}")
+    cluster("cpu: {mem: 1G}\ngpu: {gpus-per-node: false, cpus-per-task: 1}")
     run = command(*FIGURES)
     assert run.exit_code == 1
     assert "on a node: params/toy.yaml: shapes: 1x32 at M=1 needs" in run.stderr

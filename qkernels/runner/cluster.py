@@ -7,8 +7,8 @@ as many tasks as there are workers.
 import os
 import shutil
 import subprocess
-import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -154,14 +154,20 @@ def _prepare(study: Study, fetch: bool, warn: Say) -> list[str]:
     return labels
 
 
-def _wait(ids: set[str]) -> None:
-    """submitit asks sacct, which not every cluster has."""
-    query, start = ["squeue", "--me", "--noheader", "--format=%F"], time.monotonic()
+def _wait(ids: set[str], say: Say) -> None:
+    """submitit asks sacct, which not every cluster has. A task may wait for ever: this says why."""
+    query = ["squeue", "--me", "--noheader", "--array", "--format=%F %T (%r)"]
+    start, before = time.monotonic(), ""
     while True:
         time.sleep(min(30, 0.5 + (time.monotonic() - start) / 30))
         queue = subprocess.run(query, capture_output=True, text=True, check=False)
-        if not queue.returncode and not ids & set(queue.stdout.split()):
+        rows = (line.partition(" ") for line in queue.stdout.splitlines())
+        states = Counter(state.removesuffix(" (None)") for job, _, state in rows if job in ids)
+        if not queue.returncode and not states:
             return
+        now = queue.stderr.strip() or ", ".join(f"{n} {state}" for state, n in states.items())
+        if now != before:
+            say(before := now)
 
 
 def _outcome(task: Any, warn: Say) -> list[str]:
@@ -232,6 +238,5 @@ def submit(
         f"submitted {len(tasks)} workers as Slurm's {' '.join(sorted(ids))}; their logs are in "
         f"{os.path.relpath(logs)}. They go on if you stop this, and `qkernels report` then draws."
     )
-    sys.stdout.flush()
-    _wait(ids)
+    _wait(ids, say)
     return list(dict.fromkeys(line for task in tasks for line in _outcome(task, warn)))
