@@ -9,6 +9,7 @@ from matplotlib.lines import Line2D
 
 from qkernels.plots.panels import logarithmic
 from qkernels.plots.style import paper_style
+from qkernels.plots.summaries import doubtful
 from qkernels.results import geometric_mean
 
 _OURS = ("dot", "lut", "triton", "qkernels")
@@ -19,13 +20,15 @@ _PANELS = (
 )
 _CAPTION = (
     "qkernels with cold weights: the geometric mean of a study's cases, and their range. "
-    "Each machine has its own peers, and may have run other shapes."
+    "Machines may have run other shapes.\nA peer counts if it takes the same activations and rounds "
+    "them alike, so on a GPU dense torch does, and llama.cpp does not."
 )
 
 
 def across_machines(table: pd.DataFrame) -> Figure | None:
     """The table has a column `study`. Without any of our cases there is no figure."""
     real = ~table.detail.str.endswith("interpreted") & (table.status == "timed")
+    table = table.assign(speedup=table.speedup.mask(doubtful(table)))
     data = table[table.contender.isin(_OURS) & real & (table.cache == "cold")]
     if data.empty:
         return None

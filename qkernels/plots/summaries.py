@@ -25,9 +25,13 @@ def show(table: pd.DataFrame, folded: str = "") -> HTML:
 
 def headline(sentences: Iterable[str], place: Path) -> HTML:
     """A report's lead. It is also stored in the study's folder, for the index."""
-    text = " ".join(sentences) or "Nothing was timed that would answer this."
+    text = (
+        " ".join(sentences).replace("\n ", "\n").strip()
+        or "Nothing was timed that would answer this."
+    )
     write_atomically(place / FINDING, f"{text}\n".encode())
-    return HTML(f'<p class="finding"><b>{escape(text)}</b></p>')
+    lines = "<br><br>".join(map(escape, text.splitlines()))
+    return HTML(f'<p class="finding"><b>{lines}</b></p>')
 
 
 def guests(table: pd.DataFrame) -> list[str]:
@@ -45,14 +49,18 @@ def _tally(words: pd.Series) -> str:
     return ", ".join(f"{w} ({n})" if len(counts) > 1 else str(w) for w, n in counts.items())
 
 
-def over_peers(table: pd.DataFrame, ours: Collection[str]) -> Iterator[str]:
-    """A sentence for each M: some of our kernels against the best peer, losses included.
+def doubtful(table: pd.DataFrame) -> pd.Series:
+    """The cases in whose heat a peer failed the check: that peer may have been the fastest."""
+    heat = pd.MultiIndex.from_frame(table[["race", "m", "threads", "format", "dtype"]])
+    wrong = ~table.ours & ~table.guest & (table.status == "wrong")
+    return pd.Series(heat.isin(heat[wrong]), table.index)
 
-    A case in which a peer failed the check is left out, for that peer may have been the fastest.
-    """
-    heat = table[["race", "m", "threads", "format", "dtype"]].apply(tuple, axis=1)
-    doubtful = heat.isin(set(heat[~table.ours & ~table.guest & (table.status == "wrong")]))
-    raced = table.assign(doubtful=doubtful)[table.contender.isin(ours)].dropna(subset="speedup")
+
+def over_peers(table: pd.DataFrame, ours: Collection[str]) -> Iterator[str]:
+    """A sentence for each M: some of our kernels against the best peer, losses included."""
+    raced = table.assign(doubtful=doubtful(table))[table.contender.isin(ours)].dropna(
+        subset="speedup"
+    )
     for m, rows in raced[~raced.doubtful].groupby("m"):
         yield (
             f"At M={m}, qkernels is {geometric_mean(rows.speedup):.2f}x as fast as the best peer "

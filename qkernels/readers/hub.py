@@ -2,11 +2,20 @@
 
 import glob
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
+from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from qkernels.readers.files import CONFIGS, GENERATION, INDEX, choose, part_names, shards_of
 from qkernels.readers.stored import Unreachable, WeightFileError
+
+
+class _WhenSlow(tqdm):
+    """A model that is in the cache needs no progress bar."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 1})
 
 
 def _download(repo: str, revision: str | None, file: str, weights: bool) -> Path:
@@ -17,7 +26,11 @@ def _download(repo: str, revision: str | None, file: str, weights: bool) -> Path
             None if nested else "*/*",
         )
         found = hub.snapshot_download(
-            repo, revision=revision, allow_patterns=allowed, ignore_patterns=ignored
+            repo,
+            revision=revision,
+            allow_patterns=allowed,
+            ignore_patterns=ignored,
+            tqdm_class=_WhenSlow,
         )
         return Path(found)
 

@@ -61,7 +61,9 @@ def _timing(case: Case, measurement: Measurement) -> dict[str, Any]:
     reading = case.bytes / limits.read
     peak = limits.int8 if case.ours or case.activations == "int8" else limits.real
     arithmetic = case.m * measurement.topk * measurement.n * measurement.k / peak
-    if reading >= MEMORY_SHARE * seconds and measurement.cache == "cold":
+    if measurement.model:  # its time is not all in matmuls
+        bound = ""
+    elif reading >= MEMORY_SHARE * seconds and measurement.cache == "cold":
         bound = "memory"
     else:
         bound = "overhead" if case.threads and seconds < OVERHEAD_SECONDS else "arithmetic"

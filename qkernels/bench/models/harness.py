@@ -83,7 +83,10 @@ class Runner:
         cls, contender: str, name: str, course: Course, run: Any = None, **more: Any
     ) -> "Runner":
         dense, dtype = contender.startswith("dense"), str(course.dtype).removeprefix("torch.")
-        ours, activations = contender == "qkernels", "exact" if dense else course.activations
+        ours, activations = (
+            contender in ("qkernels", "stand-in"),
+            "exact" if dense else course.activations,
+        )
         case = Case(contender, ours, activations, name, 0, dtype, 1, course.threads)
         return cls(replace(case, **more), run)
 

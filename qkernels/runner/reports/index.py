@@ -56,7 +56,7 @@ def write_index(outputs: Path) -> Path:
     for place in sorted({file.parent for file in files}, key=lambda p: p.parts[::-1]):
         studies.setdefault(place.name, []).append(_entry(place, tables))
     page, text = ["<h1>qkernels results</h1>"], ["# qkernels results"]
-    if tables and (figure := plots.across_machines(pd.concat(tables))):
+    if tables and (figure := plots.across_machines(pd.concat(tables, ignore_index=True))):
         picture, about = plots.save(figure, outputs / FIGURE), "Each study on each machine"
         data = base64.b64encode(picture.data).decode()
         page.append(f'<img src="data:image/png;base64,{data}" alt="{about}">')

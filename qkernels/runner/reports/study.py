@@ -1,6 +1,7 @@
 """The report: the study's own notebook, run over stored results, with its finding put first."""
 
 import base64
+import re
 from html import escape
 from pathlib import Path
 
@@ -72,6 +73,7 @@ def _body(study: Study, done: NotebookNode, where: str) -> list[str]:
     rest = [[part for part in section if part not in lead] for section in sections]
     rest = [s for s in rest if len(s) > 1 or (s and not s[0].rstrip().endswith("</h2>"))]
     figure = next((s for s in rest if any(part.startswith("<img") for part in s)), [])
+    pictures = [part for part in figure if part.startswith("<img")]
     method = [
         _markdown(cell.source)
         for cell in study.notebook.cells
@@ -79,7 +81,12 @@ def _body(study: Study, done: NotebookNode, where: str) -> list[str]:
     ]
     return [
         *(title, end, f'<p class="where">{escape(where)}</p>', *lead),
-        *sorted(figure, key=lambda part: not part.startswith("<img")),
+        *pictures,
+        *(
+            re.sub(r"\A<h2>(.*)</h2>\s*<p>", r"<p><b>\1.</b> ", part)
+            for part in figure
+            if part not in pictures
+        ),
         *("<h2>The question</h2>", question, *early, *method),
         *(part for section in rest if section is not figure for part in section),
     ]

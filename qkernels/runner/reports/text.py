@@ -10,7 +10,7 @@ _JOINER = "&#8288;"
 
 def markdown(text: object) -> str:
     escaped = re.sub(r"[\\`*_\[\]<>|&~$!#]|^[-+=]", r"\\\g<0>", " ".join(str(text).split()))
-    escaped = re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped)
+    escaped = re.sub(r"^(\d+)([.)])(?!\S)", r"\1\\\2", escaped)
     return re.sub(r"(?i)[@#:](?=\S)|\bwww(?=\.)", rf"\g<0>{_JOINER}", escaped)
 
 
