@@ -22,7 +22,7 @@ UNKNOWN := $(filter-out $(OPTIONS) DRY_RUN FORCE PYTHON VENV FOR_PYTHON,\
 	$(foreach name,$(.VARIABLES),$(if $(call given,$(name)),$(name))))
 $(if $(UNKNOWN),$(error unknown variable $(UNKNOWN); the known are $(OPTIONS) DRY_RUN FORCE))
 
-.PHONY: figures targets check-peers report campaign merge bundle test test-all lab setup peers lock
+.PHONY: figures targets check-peers report campaign merge bundle test test-all doctor slurm lab setup peers lock
 .NOTPARALLEL:
 
 figures: $(VENV)/.installed $(if $(call flag,DRY_RUN,yes),,$(VENV)/.peers)
@@ -72,6 +72,12 @@ test: setup $(VENV)/.oracles
 
 test-all: setup $(VENV)/.oracles
 	$(BIN)/pytest --numprocesses 2 --all-formats
+
+doctor: $(VENV)/.installed
+	@$(BIN)/qkernels doctor
+
+slurm:
+	@$(PYTHON) tests/local_slurm.py
 
 lab: setup
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks

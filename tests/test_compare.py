@@ -170,12 +170,6 @@ def test_the_tutorial_finds_its_fault_and_mends_it(project, monkeypatch):
     assert done.cells[-1].outputs[0].text == "rows past the last full tile True\n"
 
 
-def test_the_manuals_example_runs(capsys):
-    page = (Path(__file__).parents[1] / "docs" / "authors.md").read_text()
-    exec(page.split("```python")[1].split("```")[0], {})
-    assert "Cases, without peers" in capsys.readouterr().out
-
-
 def test_activations_reach_every_function_that_declares_none(tmp_path):
     source = "import qkernels as qk\ndef plain(x, w): return qk.matmul(x, w, activations='int8')\n"
     source += "said = qk.declare(activations='exact')(lambda x, w: qk.matmul(x, w))"

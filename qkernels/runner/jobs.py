@@ -1,4 +1,4 @@
-"""A job is one study on one kind of device and one shape or model."""
+"""A job is one study on one kind of device, and one shape or model."""
 
 import hashlib
 import json

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from qkernels.bench.machine import check_fits
+from qkernels.bench.machine import check_fits, free_bytes
 from qkernels.bench.models import fidelity, harness
 from qkernels.bench.models.anatomy import Matrix, by_name, matrices_of, with_weights
 from qkernels.bench.models.facts import DENSE, PLAN, Layer, ModelFacts, Variant
@@ -135,6 +135,10 @@ def advise(
     runners, scores, checked = [stand_in], {}, {}
     cost, limit = advisor.limit(asked, stand_in)
 
+    free = free_bytes(course.device)
+    if large := [name for name, plan in plans.items() if advisor.nbytes(plan) > free]:
+        room = f"this machine's {free / 1e9:.3g} GB of free memory"
+        advisor.notes.append(f"In {', '.join(large)} it would not fit in {room}.")
     if real := advisor.real(text, text_tokens):
         dense, choosing, checking = real
         sites, options = by_name(dense), {m: m.options(advisor.formats) for m in advisor.matrices}
