@@ -67,7 +67,7 @@ def in_model_terms(model: nn.Module, checkpoint: Mapping[str, Any]) -> Readers:
         from qkernels.models import gguf_models  # it imports the gguf package
 
         return gguf_models.readers(model, checkpoint)
-    readers = (
+    readers: Readers = (
         _of_state(checkpoint)
         if not isinstance(checkpoint, Weights)
         else {name: partial(checkpoint.__getitem__, name) for name in checkpoint}

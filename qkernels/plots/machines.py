@@ -20,8 +20,9 @@ _PANELS = (
 )
 _CAPTION = (
     "qkernels with cold weights: the geometric mean of a study's cases, and their range. "
-    "Machines may have run other shapes.\nA peer counts if it takes the same activations and rounds "
-    "them alike, so on a GPU dense torch does, and llama.cpp does not."
+    "Machines may have run other shapes.\n"
+    "A peer counts if it takes the same activations and rounds them alike, "
+    "so on a GPU dense torch does, and llama.cpp does not."
 )
 
 
