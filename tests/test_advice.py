@@ -172,3 +172,14 @@ def test_both_studies_from_the_command_to_the_plan(project, command):
     assert "which GGUF does not have" in budget
     for file in Path("outputs").rglob("*.*"):
         assert "jobs" in file.parts or str(project.parent).encode() not in file.read_bytes()
+
+
+def test_a_config_is_advised_on_and_its_budget_is_a_skip_with_the_reason(project, command):
+    tiny("gpt2").config.save_pretrained("bare")
+    run = command("figures", "--model", "bare/config.json", "--set", f"{SMALL}, formats: q8_0")
+    assert run.exit_code == 0, run.output
+    assert (
+        "bare is predicted to generate" in Path("outputs/box/model_advisor/finding.txt").read_text()
+    )
+    budget = Path("outputs/box/model_budget/finding.txt").read_text()
+    assert budget == "bare was not run: bare was given as a config, without weights.\n"

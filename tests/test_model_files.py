@@ -92,6 +92,7 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path):
     [
         ({"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, "does not know .*'novel'"),
         ({}, "does not know .*None"),
+        ({"model_type": "gpt2", "quantization_config": {"transform_config": {"a": 1}}}, "rotates"),
         ({"model_type": "vit"}, "no causal language model"),
     ],
 )

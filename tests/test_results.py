@@ -137,3 +137,11 @@ def test_schema_1_opens_whole(place):
     (record,) = json.loads(sample.read_text())["records"]
     stored = [case["samples"] for race in record["measurement"]["races"] for case in race]
     assert table_of(place).samples.tolist() == stored
+
+
+@pytest.mark.parametrize("change", [{"samples": [0.0] * 6}, {"samples": [1.0]}, {"threads": 7}])
+def test_a_file_whose_numbers_do_not_fit_together_costs_no_other(tmp_path, place, change):
+    results.save(measurement(case("dot", 1)), results.folder(tmp_path, "other", "study"))
+    results.save(measurement(case("dot", 1, **change), case("ggml", 2)), place)
+    with pytest.warns(UserWarning, match="box.*is damaged"):
+        assert table_of(place).machine.tolist() == ["other"]

@@ -16,8 +16,7 @@ from qkernels.models.converting import quantize_model
 from qkernels.models.gguf_models import config_of
 from qkernels.readers import UnknownArchitecture, Weights, load, locate
 from qkernels.readers.files import CONFIGS, GENERATION, read_json
-
-_QUANTIZATION = ("quantization", "quantization_config", "compression_config")
+from qkernels.readers.safetensors import QUANTIZATION, quantization_of
 
 
 def _of_gguf(path: Path) -> dict[str, Any]:
@@ -70,6 +69,15 @@ class Source:
             return self.given
         return path.parent.name if path.name == CONFIGS[0] else path.name
 
+    @property
+    def _quantization(self) -> dict[str, Any]:
+        return quantization_of(self.path.parent)[1]
+
+    @property
+    def quantized(self) -> bool:
+        """As far as can be told without a download."""
+        return self.is_gguf or bool(self._quantization)
+
     @cached_property
     def config(self) -> Any:
         facts = _of_gguf(self.path) if self.is_gguf else read_json(self.path)
@@ -80,7 +88,7 @@ class Source:
                 f"{kind!r}; no model's own code is run"
             )
         try:
-            return known[kind].from_dict({k: v for k, v in facts.items() if k not in _QUANTIZATION})
+            return known[kind].from_dict({k: v for k, v in facts.items() if k not in QUANTIZATION})
         except Exception as error:  # its validation has classes of its own
             raise ValueError(f"{self.name} has a faulty config: {error}") from error
 
@@ -104,6 +112,10 @@ class Source:
             config_of(load(self.path))
         elif Path(self.given) == self.path:
             raise ValueError(f"{self.name} was given as a config, without weights")
+        elif self._quantization.get("transform_config"):
+            raise UnknownArchitecture(
+                f"{self.name} rotates its activations, which is not done here"
+            )
 
     def weights(self) -> Weights:
         self.check_runs()
@@ -119,9 +131,9 @@ class Source:
         except Exception as error:  # each kind of tokenizer fails in its own way
             raise ValueError(f"{self.name} has no tokenizer that loads ({error!r})") from error
 
-    def placeless(self, text: str) -> str:
+    def reason(self, error: Exception) -> str:
         """For results, which never say where a model lies."""
-        return text.replace(str(self.path.parent), self.path.parent.name)
+        return " ".join(str(error).replace(str(self.path.parent), self.path.parent.name).split())
 
 
 def _hollow(module: nn.Module, name: str, p: nn.Parameter | None) -> nn.Parameter | None:

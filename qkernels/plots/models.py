@@ -106,7 +106,7 @@ def token_budget(runs: Sequence[ModelRun], **choices: Any) -> Figure:
         key += [Line2D([], [], label="just reading the weights", color="k", linestyle=":")]
         figure = _frame(runs, 12 * len(runs), style, key, "Medians with 95% intervals")
         for ax, (facts, rows, *_) in zip(
-            figure.subplots(len(runs), squeeze=False).flat, runs, strict=True
+            figure.subplots(len(runs), squeeze=False).flat if runs else [], runs, strict=True
         ):
             y, parts = np.arange(len(rows)), rows[list(PARTS)].fillna(0)
             for part, colour in _OF_PARTS.items():

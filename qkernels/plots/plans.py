@@ -1,6 +1,7 @@
 """The advisor's plans, as tables and as the files that `quantize_model` takes."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -22,9 +23,11 @@ def _spelt_out(name: str) -> str:
 
 
 def plans(runs: Sequence[ModelRun], place: Path) -> HTML:
-    parts = []
+    parts, stems = [], Counter[str]()
     for facts in (run.facts for run in runs if run.facts.layers[0].planned):
-        file = f"plan-{slugify(f'{facts.name} {facts.budget}', max_length=150)}.json"
+        stem = slugify(f"{facts.name} {facts.budget}", max_length=150)
+        stems[stem] += 1  # the same model and budget, on another text
+        file = f"plan-{stem}{f'-{stems[stem]}' * (stems[stem] > 1)}.json"
         plan = {layer.name: _spelt_out(layer.planned) for layer in facts.layers}
         write_atomically(place / file, json.dumps(plan, indent=1).encode() + b"\n")
         layers = pd.DataFrame(

@@ -33,6 +33,8 @@ _METHODS: dict[str, Callable[[Layer], Entry]] = {
     "awq": gptq.awq_entry,
     "compressed-tensors": compressed.entry,
 }
+QUANTIZATION = ("quantization", "quantization_config", "compression_config")
+"""Where a config may have its settings."""
 _CODES = ("qweight", "weight_packed", "W_q")
 _COMPANIONS = ("scales", "biases", "global_scale", "qzeros", "g_idx", "SCB")
 
@@ -70,14 +72,13 @@ def _tensors(paths: list[Path]) -> tuple[dict[str, Stored], Entries]:
     return tensors, others
 
 
-def _quantization(folder: Path) -> tuple[str, dict[str, Any]]:
+def quantization_of(folder: Path) -> tuple[str, dict[str, Any]]:
     """The method and its settings. Older GPTQ and AWQ tools wrote them to a file of their own."""
     model, old_gptq, old_awq = (
         read_json(folder / name) if (folder / name).is_file() else {} for name in CONFIGS
     )
     places = [model, model.get("text_config")]
-    keys = ("quantization", "quantization_config", "compression_config")
-    found = (place.get(key) for place in places if isinstance(place, dict) for key in keys)
+    found = (place.get(key) for place in places if isinstance(place, dict) for key in QUANTIZATION)
     config = next((c for c in found if c and isinstance(c, dict)), {})
     implied = "gptq" if old_gptq else "awq" if "w_bit" in old_awq else "mlx" * ("bits" in config)
     config = old_awq | old_gptq | config
@@ -103,7 +104,7 @@ def entries(folder: Path, names: list[str], whole: bool) -> Entries:
         if name not in tensors and name not in found:
             raise WeightFileError(f"{folder / shard} lacks {name}, which the index says is there")
 
-    method, config = _quantization(folder)
+    method, config = quantization_of(folder)
     modules: dict[str, dict[str, Stored]] = defaultdict(dict)
     for name, stored in tensors.items():
         cut = name.rfind(".") + 1

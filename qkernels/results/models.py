@@ -59,24 +59,25 @@ def _rows(done: Measurement, facts: ModelFacts) -> Iterator[dict[str, Any]]:
 
 
 def model_runs(place: Path) -> list[ModelRun]:
-    """One for each model and budget, or format. As with cases, the latest code's comes first, and
-    then the fullest."""
+    """One for each model with each budget and text, or in each format. As with cases, the latest
+    code's comes first, and then the fullest."""
     records = sorted(read(results_file(place)), key=lambda record: record.created)
 
     def worth(record: Record) -> tuple[object, ...]:
         cases = record.measurement.races[0]
         return record.source == records[-1].source, sum(len(case.samples) for case in cases)
 
-    best: dict[tuple[str, str], tuple[Record, ModelFacts]] = {}
+    best: dict[tuple[str, ...], tuple[Record, ModelFacts]] = {}
     for record in records:
         if facts := record.measurement.model:
-            key = facts.name, facts.budget or facts.variants[-1].name
+            key = facts.name, facts.text, facts.budget or record.measurement.races[0][-1].format
             if key not in best or worth(record) >= worth(best[key][0]):
                 best[key] = record, facts
     runs = []
     for record, facts in best.values():
         done, limits = record.measurement, record.measurement.limits[0]
-        rows = pd.DataFrame(_rows(done, facts)).astype(dict.fromkeys(_NUMBERS, float))
+        rows = pd.DataFrame([*_rows(done, facts)] or {c: [] for c in ("name", *_NUMBERS)})
+        rows = rows.astype(dict.fromkeys(_NUMBERS, float))
         conditions = (str(done.machine), limits.threads, limits.read / 1e9)
         runs.append(ModelRun(facts, rows.set_index("name"), *conditions))
     return runs

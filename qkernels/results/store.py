@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
-from pydantic import TypeAdapter, ValidationError
+from pydantic import AwareDatetime, TypeAdapter, ValidationError
 
 from qkernels.atomic import write_atomically
 from qkernels.bench.machine import Machine
@@ -40,7 +40,7 @@ class Unreadable(ResultsError):
 
 @dataclass(frozen=True)
 class Record:
-    created: datetime
+    created: AwareDatetime
     source: str
     """A hash of the code that measured."""
     measurement: Measurement

@@ -13,7 +13,15 @@ from qkernels.bench.cases import Case
 from qkernels.bench.conversion import Conversion
 from qkernels.bench.supervisor import Measurement
 from qkernels.results.statistics import median_interval, speedup
-from qkernels.results.store import RESULTS, Record, ResultsError, read, recorded, results_file
+from qkernels.results.store import (
+    RESULTS,
+    Record,
+    ResultsError,
+    Unreadable,
+    read,
+    recorded,
+    results_file,
+)
 
 MEMORY_SHARE = 0.6
 """A case is bound by memory if just reading its bytes would take this share of its time."""
@@ -57,7 +65,7 @@ def rival_of(case: Case, race: list[Case]) -> Case | None:
 
 def _timing(case: Case, measurement: Measurement) -> dict[str, Any]:
     seconds, low, high = median_interval(case.samples)
-    limits = next(limits for limits in measurement.limits if limits.threads == case.threads)
+    limits = {limits.threads: limits for limits in measurement.limits}[case.threads]
     reading = case.bytes / limits.read
     peak = limits.int8 if case.ours or case.activations == "int8" else limits.real
     arithmetic = case.m * measurement.topk * measurement.n * measurement.k / peak
@@ -106,15 +114,28 @@ def _rows(machine: str, record: Record) -> Iterator[dict[str, Any]]:
             yield row
 
 
-def _table(files: Iterable[tuple[str, list[Record]]]) -> pd.DataFrame:
+def _all_rows(machine: str, records: list[Record]) -> list[dict[str, Any]]:
+    ordered = sorted(records, key=lambda record: record.created)
+    return [
+        row | {"current": record.source == ordered[-1].source}
+        for record in ordered
+        for row in _rows(machine, record)
+    ]
+
+
+def _of_file(path: Path, machine: str = "") -> list[dict[str, Any]]:
+    records = read(path)
+    try:
+        return _all_rows(machine or records[0].measurement.machine.slug, records) if records else []
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise Unreadable(
+            f"{path} is damaged: its numbers do not fit together ({error!r})"
+        ) from error
+
+
+def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
     """Where a case was measured more than once, the row is from the machine's latest code, and then
     from the run with the most rounds, and then from the latest."""
-    rows: list[dict[str, Any]] = []
-    for machine, records in files:
-        ordered = sorted(records, key=lambda record: record.created)
-        for record in ordered:
-            current = {"current": record.source == ordered[-1].source}
-            rows += (row | current for row in _rows(machine, record))
     table = pd.DataFrame(rows).sort_values(["current", "rounds", "created"])
     table = table.drop_duplicates(_CASE, keep="last").sort_index().drop(columns="current")
     return table.astype(dict.fromkeys(_NUMBERS, float))
@@ -122,26 +143,26 @@ def _table(files: Iterable[tuple[str, list[Record]]]) -> pd.DataFrame:
 
 def load(outputs: Path, study: str) -> pd.DataFrame:
     """Every machine's results for a study. A damaged file is named in a warning and left out."""
-    files = []
+    rows = []
     for path in sorted(outputs.glob(f"*/{study}/{RESULTS}")):
         try:
-            files.append((path.parents[1].name, read(path)))
+            rows += _of_file(path, path.parents[1].name)
         except ResultsError as error:
             warnings.warn(str(error).replace(str(outputs), outputs.name), stacklevel=2)
-    if not any(records for _, records in files):
+    if not rows:
         raise ResultsError(f"there are no results for {study} under {outputs}")
-    return _table(files)
+    return _table(rows)
 
 
 def stored(path: Path) -> pd.DataFrame:
     """Of one results file, or of a folder's."""
-    if not (records := read(results_file(path))):
+    if not (rows := _of_file(results_file(path))):
         raise ResultsError(f"there are no results in {results_file(path)}")
-    return _table([(records[0].measurement.machine.slug, records)])
+    return _table(rows)
 
 
 def table_of(measurements: Iterable[Measurement], machine: str) -> pd.DataFrame:
-    return _table([(machine, recorded(measurements))])
+    return _table(_all_rows(machine, recorded(measurements)))
 
 
 def against(table: pd.DataFrame, rivals: Collection[str] = ()) -> pd.DataFrame:

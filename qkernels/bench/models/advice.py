@@ -79,7 +79,7 @@ class _Advisor:
             model = self.source.skeleton(self.course.dtype)
             fill(model, self.source.weights(), None)
         except (OSError, ValueError) as error:
-            reason = self.source.placeless(" ".join(str(error).split()))
+            reason = self.source.reason(error)
             self.notes.append(f"No plan was made, and no prediction checked: {reason}.")
             return None
         first, second = (half.to(self.course.device) for half in halves)

@@ -61,15 +61,21 @@ def _read(model: Any, course: Course) -> tuple[list[nn.Module], int, int]:
     return list(held), round(totals[1, 0].item()), round(totals[1, 1].item())
 
 
-def _models(source: Source, formats: Sequence[str], course: Course) -> Iterator[_Pair]:
-    """A quantized checkpoint runs as it is. The dense model has its values, if it fits."""
+def _loaded(source: Source, activations: str) -> tuple[Any, int]:
+    """The model as its checkpoint has it, and the bytes that it would take dense."""
+    source.check_runs()
     model = source.skeleton()
     size = sum(p.nbytes for p in model.parameters())
-    check_fits(size / 16, "cpu", source.name)  # before a download that could serve nothing
-    checkpoint = source.weights()
-    if not any(checkpoint.info(name).quantized for name in checkpoint):
-        check_fits(1.5 * size, "cpu", source.name)
-        fill(model, checkpoint, None)
+    check_fits(size / 4 if source.quantized else 1.5 * size, "cpu", source.name)
+    fill(model, source.weights(), activations)
+    return model, size
+
+
+def _pairs(
+    source: Source, model: Any, size: int, formats: Sequence[str], course: Course
+) -> Iterator[_Pair]:
+    """A quantized checkpoint runs as it is. The dense model has its values, if it fits."""
+    if not (own := Counter(summary(model).formats.values())):
         groups = by_name(model)
         for fmt in map(get_format, formats):
             choices = [fmt, get_format("q8_0")]
@@ -80,15 +86,13 @@ def _models(source: Source, formats: Sequence[str], course: Course) -> Iterator[
             ours = with_weights(model, weights, course.activations)
             yield {DENSE: model, fmt.key: ours}, [note] * bool(others)
         return
-    fill(model, checkpoint, course.activations)
-    own = Counter(summary(model).formats.values())
     models = {"+".join(name for name, _ in own.most_common()): model}
     try:
         check_fits(1.2 * size, "cpu", "the dense model")
     except ValueError as error:
         yield models, [f"The dense model was not run: {error}."]
     else:
-        fill(dense := source.skeleton(), checkpoint, None)
+        fill(dense := source.skeleton(), source.weights(), None)
         yield {DENSE: dense} | models, []
 
 
@@ -118,10 +122,8 @@ def _budget(
     runners, variants, metering = [], [], []
     for name, model in models.items():
         matmuls, weights, nbytes = _read(model, course)
-        contender, run = (
-            "dense-float32" if name == DENSE else "qkernels",
-            partial(generate, model, course),
-        )
+        contender = "dense-float32" if name == DENSE else "qkernels"
+        run = partial(generate, model, course)
         detail = f"transformers' generate, {model.config._attn_implementation} attention"
         runners.append(Runner.of(contender, name, course, run, bytes=nbytes, detail=detail))
         held = summary(model)
@@ -142,4 +144,11 @@ def _budget(
 def token_budgets(source: Source, formats: Sequence[str], course: Course) -> list[Measurement]:
     """On a CPU. A dense checkpoint is quantized to each format in turn."""
     course.check(source.config)
-    return [_budget(source, *pair, course) for pair in _models(source, formats, course)]
+    try:
+        model, size = _loaded(source, course.activations)
+    except (OSError, ValueError) as error:
+        skipped = Runner.of("qkernels", "", course, status="skipped", reason=source.reason(error))
+        note = f"{source.name} was not run: {skipped.case.reason}."
+        facts = ModelFacts(source.name, course.prompt, course.tokens, [], notes=[note])
+        return [harness.race([skipped], course, facts, origin_of(source.path, source.name), 0)]
+    return [_budget(source, *pair, course) for pair in _pairs(source, model, size, formats, course)]
