@@ -257,7 +257,7 @@ def test_a_missing_peer_is_skipped_with_its_reason(monkeypatch):
     monkeypatch.setattr(ggml_peer, "library", ggml_library.library.__wrapped__)
     ours, peer, *_ = run(["dot", "ggml"])
     assert (ours.status, peer.status) == ("timed", "skipped")
-    assert "make peers" in peer.reason
+    assert "qkernels doctor" in peer.reason
 
 
 @pytest.mark.parametrize("name", ["q4_0", "int4g128", "q4_1", "uint4g64"])

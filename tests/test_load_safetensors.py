@@ -279,7 +279,7 @@ def hub(sharded, tmp_path, monkeypatch):
     (sharded / "pytorch_model.bin").touch()
     monkeypatch.chdir(tmp_path)
 
-    def download(repo, revision, **patterns):
+    def download(repo, revision, tqdm_class, **patterns):
         asked.append(repo)
         if repo != "owner/model":
             raise OSError("404")

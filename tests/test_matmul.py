@@ -297,7 +297,7 @@ def test_naming_another_kernel_repacks_for_one_call():
         (torch.tensor(1.0), (8, 64), {}, "K=64"),
         (torch.ones(2, 64).double(), (8, 64), {}, "float64"),
         (np.ones((2, 64)), (8, 64), {}, "ndarray"),
-        (torch.ones(2, 64, device="meta"), (8, 64), {}, "device meta"),
+        (torch.ones(2, 64, device="meta"), (8, 64), {}, "not on meta"),
         (torch.ones(2, 64), (2, 8, 64), {}, "stack"),
         (torch.ones(2, 64), (8, 64), {"activations": "int4"}, "int4"),
         (torch.ones(2, 64), (8, 64), {"kernel": "marlin"}, "unknown kernel"),
