@@ -113,3 +113,11 @@ def test_a_ggml_for_another_cpu_is_not_used():
         check_build(["avx2", "fma", "avx512"], zen3)
     with pytest.raises(Unsupported, match="another CPU: it lacks avx512;"):
         check_build(["avx2", "fma"], zen3 | {"avx512_f": True})
+
+
+def test_without_a_gpu_its_race_is_a_skip_with_the_reason(project):
+    run = "import papermill; papermill.execute_notebook('notebooks/gpu_race.ipynb', None)"
+    hidden = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    assert python(run, env=os.environ | hidden).returncode == 0
+    (results,) = Path("outputs").glob("*/gpu_race/results.json")
+    assert "does not run on cpu" in results.read_text()

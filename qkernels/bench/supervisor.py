@@ -91,7 +91,9 @@ def _work(
 
 
 def _worker(idle_seconds: float = 10) -> Any:
-    return loky.get_reusable_executor(max_workers=1, timeout=idle_seconds)
+    """malloc keeps the cold copies' memory for the next race, which loky would take for a leak."""
+    patience = {"LOKY_MAX_MEMORY_LEAK_SIZE": "2e9"}
+    return loky.get_reusable_executor(max_workers=1, timeout=idle_seconds, env=patience)
 
 
 def submit(task: Callable[[], T], idle_seconds: float = 10) -> Future[T]:
