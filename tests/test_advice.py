@@ -87,6 +87,18 @@ def test_a_sensitivity_is_the_divergence_that_the_layer_alone_causes(name):
         assert sum(scores[n]["q5_0"] for n in plan) == pytest.approx(np.mean(kl), rel=0.3)
 
 
+def test_calibrated_sensitivities_add_up_to_what_a_coarse_format_does():
+    dense, text = tiny("gpt2", num_hidden_layers=4, vocab_size=600), torch.randint(200, (2, 32))
+    versions = {
+        n: {"int2g32": qk.quantize(g[0].dense, "int2g32")} for n, g in by_name(dense).items()
+    }
+    scores = fidelity.calibrated(dense, versions, text, "exact", 0)
+    for part in (["lm_head"], [name for name in versions if name != "lm_head"]):
+        model = qk.quantize_model(copy.deepcopy(dense), dict.fromkeys(part, "int2g32"))
+        ((kl, _),) = fidelity.compare(dense, [model], text)
+        assert sum(scores[name]["int2g32"] for name in part) == pytest.approx(np.mean(kl))
+
+
 def test_perplexity_is_transformers_own():
     model, text = tiny("llama"), torch.randint(200, (3, 20))
     ((kl, perplexity),) = fidelity.compare(model, [model], text)

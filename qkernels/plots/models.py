@@ -55,18 +55,18 @@ def _speeds(ax: Axes, rows: pd.DataFrame, phase: str, tokens: int) -> None:
 
 
 def _errors(ax: Axes, rows: pd.DataFrame) -> None:
-    """Formats of one size share a label, in the order of their errors."""
+    """Formats that lie close share a label, in the order of their errors."""
     rows = rows.drop(DENSE).sort_values("mean_kl", ascending=False)
     for name, row in rows.iterrows():
         colour, marker = (_PLAN, "*") if name == PLAN else (_OURS, "o")
         ax.vlines(row.megabytes, min(row.kl), max(row.kl), color=colour, alpha=0.35)
         ax.plot(row.megabytes, row.mean_kl, marker, color=colour, ms=11 if name == PLAN else 4)
-    uniform = rows.drop(PLAN, errors="ignore")
-    for _, near in uniform.groupby(
-        (np.log(uniform.megabytes / rows.megabytes.min()) / 0.1).round()
-    ):
-        at = near.megabytes.max(), near.mean_kl.median()
-        ax.annotate(", ".join(near.index), at, (5, 3), textcoords="offset points", size="small")
+    places = np.log(rows.drop(PLAN, errors="ignore")[["megabytes", "mean_kl"]].clip(lower=1e-12))
+    while len(places):
+        near = places.index[((places - places.iloc[0]).abs() < (0.15, 0.35)).all(axis=1)]
+        at = rows.megabytes[near].max(), rows.mean_kl[near].median()
+        ax.annotate(", ".join(near), at, (5, 3), textcoords="offset points", size="small")
+        places = places.drop(near)
     ax.set(xlabel="weights, MB", ylabel="KL from dense, nats a token")
     ax.margins(x=0.15)
     logarithmic(ax, "y")

@@ -56,11 +56,12 @@ class _Advisor:
         return sum(self.predictor.seconds(matrix, fmt, phase) for matrix, fmt in plan.items())
 
     def uniform(self, fmt: Format) -> Plan:
-        """Where its block does not divide K, the candidate of the nearest size stands in."""
+        """Where its block does not divide K, the next larger candidate stands in, or the nearest."""
         whole = Matrix("", Size((256, 256)), ())
 
-        def distance(other: Format) -> tuple[int, bool]:
-            return abs(self.bytes_of(whole, other) - self.bytes_of(whole, fmt)), other != fmt
+        def distance(other: Format) -> tuple[bool, int, bool]:
+            more = self.bytes_of(whole, other) - self.bytes_of(whole, fmt)
+            return more < 0, abs(more), other != fmt
 
         order = sorted(self.formats, key=distance)
         return {matrix: matrix.options(order)[0] for matrix in self.matrices}
@@ -146,7 +147,7 @@ def advise(
             m.name: {fmt.key: quantized(sites[m.name][0], fmt) for fmt in own}
             for m, own in options.items()
         }
-        scores = fidelity.sensitivities(dense, versions, choosing, course.activations, course.seed)
+        scores = fidelity.calibrated(dense, versions, choosing, course.activations, course.seed)
         costs = [[cost(m, fmt) for fmt in own] for m, own in options.items()]
         if picks := cheapest(costs, [list(scores[m.name].values()) for m in options], limit):
             plans[PLAN] = {m: own[i] for (m, own), i in zip(options.items(), picks, strict=True)}

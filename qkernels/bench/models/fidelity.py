@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
+from statistics import mean
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from qkernels.models.lookup import rows
 from qkernels.ops import gather_matmul, matmul
 from qkernels.weight import QuantizedWeight
 
+_LARGE = 0.1
+"""Of all the weights."""
 Versions = Mapping[str, Mapping[str, QuantizedWeight]]
 """Each matrix in each format."""
 
@@ -86,3 +89,28 @@ def compare(dense: Any, models: Sequence[Any], text: Tensor) -> list[tuple[list[
             surprise = float(nn.functional.nll_loss(odds[:-1], ids[1:]))
             results.append((divergence(reference, odds), surprise))
     return [([k for k, _ in r], math.exp(min(700, sum(s for _, s in r) / len(r)))) for r in found]
+
+
+def calibrated(
+    dense: Any, versions: Versions, text: Tensor, activations: str, seed: int
+) -> dict[str, dict[str, float]]:
+    """The `sensitivities`, scaled so that in each format they add up to what is measured.
+
+    A second-order estimate can be several times off for a coarse format, and differently so for
+    a head. So each large matrix is measured alone, and all the others together.
+    """
+    scores = sensitivities(dense, versions, text, activations, seed)
+    sizes = {name: next(iter(own.values())).shape.numel() for name, own in versions.items()}
+    least, parts = _LARGE * sum(sizes.values()), defaultdict(list)
+    for name, own in versions.items():
+        for fmt in own:
+            parts[fmt, name * (sizes[name] > least)].append(name)
+    models = [
+        with_weights(dense, {name: versions[name][fmt] for name in names}, activations)
+        for (fmt, _), names in parts.items()
+    ]
+    for ((fmt, _), names), (kl, _) in zip(parts.items(), compare(dense, models, text), strict=True):
+        if estimate := sum(scores[name][fmt] for name in names):
+            for name in names:
+                scores[name][fmt] *= max(0, mean(kl)) / estimate
+    return scores
