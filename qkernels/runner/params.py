@@ -103,7 +103,7 @@ def _threads(count: object) -> object:
 
 
 def _budget(text: object) -> object:
-    Budget.of(str(text))
+    Budget.of(str(text or 0))
     return text
 
 

@@ -56,7 +56,7 @@ class _Advisor:
         return sum(self.predictor.seconds(matrix, fmt, phase) for matrix, fmt in plan.items())
 
     def uniform(self, fmt: Format) -> Plan:
-        """Where its block does not divide K, the next larger candidate stands in, or the nearest."""
+        """Where its block does not divide K, the next larger candidate stands in, if any."""
         whole = Matrix("", Size((256, 256)), ())
 
         def distance(other: Format) -> tuple[bool, int, bool]:
