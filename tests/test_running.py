@@ -18,6 +18,7 @@ import toy_study
 from local_slurm import until
 from samples import MACHINE, case, measurement
 from toy_study import logged
+from tqdm import tqdm
 
 from qkernels import results
 from qkernels.bench.machine import Machine, describe
@@ -31,6 +32,7 @@ FIGURES = ["figures", "--study", "toy", "--device", "cpu", "--no-report"]
 
 def forked(*arguments):
     def main():
+        tqdm.set_lock(threading.RLock())  # forks share its own, and one may be killed holding it
         sys.exit(in_process.invoke(pytest.MonkeyPatch(), *FIGURES, *arguments).exit_code)
 
     (process := multiprocessing.get_context("fork").Process(target=main)).start()
