@@ -134,7 +134,8 @@ def render(study: Study, place: Path) -> Path:
     check_inside(place)
     gather(place)
     machine, table = place.parent.name, stored(place).assign(machine=place.parent.name)
-    shown = (r for r in read(results_file(place)) if (table.created == r.created).any())
+    times = set(table.created)
+    shown = (record for record in read(results_file(place)) if record.created in times)
     again = "\n".join(commands(study, sorted(shown, key=lambda record: record.created)))
     parameters = study.values | {"device": "cpu", "name": machine}
     done = execute(study.without("measure"), parameters, place / "jobs" / "report.ipynb")
