@@ -123,6 +123,14 @@ def test_a_bare_layer_keeps_its_hooks_its_gradient_and_a_readable_weight():
     assert torch.equal(layer.weight + 0, values)
     with pytest.raises(RuntimeError, match="in place"):
         layer.weight.data.zero_()
+    with pytest.raises(RuntimeError, match="in place"):
+        layer.weight[0] = 0
+    with pytest.raises(RuntimeError, match="in place"):
+        layer.weight.T.chunk(2)[1].zero_()
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert torch.equal(layer.weight.T[3:].reshape(-1) + 0, values.T[3:].reshape(-1))
+            assert torch.equal(layer.weight.chunk(2)[1].double(), values[4:].double())
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])

@@ -1,5 +1,6 @@
 """A quantized weight's values, for an embedding, or for code that reads `.weight`."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -47,28 +48,29 @@ def _(data: Tensor, format: str, layout: str, shape: list[int], ids: Tensor | No
 def values(w: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> Tensor:
     """Mostly only its type or device is wanted, so it is dequantized when it is computed with."""
     if not torch.compiler.is_compiling():
-        return _Lazy(w, dtype, transposed)
+        like = torch.empty(w.shape, dtype=dtype, device="meta")
+        lazy = _Lazy(lambda: w.dequantize().to(dtype), like, w.device)
+        return lazy.mT if transposed else lazy
     dense = _op(w.data, w.format.key, w.kernel, w.shape, None).to(dtype)
     return dense.mT if transposed else dense
 
 
 class _Lazy(Tensor):
-    quantized: QuantizedWeight
-    transposed: bool
+    """Its views are lazy too: a write to a view of a dense copy would be lost without a word."""
 
-    def __new__(cls, w: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> Self:
-        *experts, n, k = w.shape
-        shape = (*experts, k, n) if transposed else w.shape
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=w.device)
-        self.quantized, self.transposed = w, transposed
+    dense: Callable[[], Tensor]
+    like: Tensor
+    """On the meta device."""
+
+    def __new__(cls, dense: Callable[[], Tensor], like: Tensor, device: torch.device) -> Self:
+        self = Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device
+        )
+        self.dense, self.like = dense, like
         return self
 
-    def dense(self) -> Tensor:
-        dense = self.quantized.dequantize().to(self.dtype)
-        return dense.mT.contiguous() if self.transposed else dense
-
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"the values of {self.quantized}"
+        return repr(self.dense())
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,9 +80,17 @@ class _Lazy(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:
-            return cls(args[0].quantized, args[0].dtype, args[0].transposed)
+        may_copy = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+        if func.is_view and not may_copy and isinstance(base := args[0], cls):
+
+            def view(of: Tensor) -> Any:
+                return func(of, *args[1:], **kwargs or {})
+
+            if isinstance(like := view(base.like), Tensor):
+                return cls(lambda: view(base.dense()), like, base.device)
+            parts = enumerate(like)
+            return [cls(lambda i=i: view(base.dense())[i], p, base.device) for i, p in parts]  # type: ignore[misc]
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError("a quantized layer's weight cannot be changed in place")
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy.dense(), (args, kwargs or {}))
         return func(*args, **kwargs)
