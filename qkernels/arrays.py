@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from qkernels.codegen.jit import pointer
 from qkernels.kernels.choice import check_device
 from qkernels.weight import CPU
 
@@ -31,18 +32,32 @@ class _InMemory(Stack):
         if not isinstance(array, Tensor | np.ndarray):
             foreign = hasattr(array, "__dlpack__")
             array = from_dlpack(array, device=CPU) if foreign else np.asarray(array)
+        if isinstance(array, Tensor):
+            check_device(array.device)
+            array = _with_storage(array.detach())
         self.array, self.shape = array, tuple(array.shape)
         self.device = array.device if isinstance(array, Tensor) else CPU
-        check_device(self.device)
         self.dtype = _tensor(array[None][:0]).dtype
 
     def __call__(self, expert: int, band: slice) -> Tensor:
         return _tensor(self.array[expert, band] if len(self.shape) == 3 else self.array[band])
 
 
+def _with_storage(tensor: Tensor) -> Tensor:
+    """A quantized layer's `weight`, and others like it, only compute their values when asked."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("a weight cannot be made from a sparse, nested or quantized torch tensor")
+    tensor = (tensor if type(tensor) is Tensor else tensor.clone()).resolve_neg()
+    if type(tensor) is not Tensor:
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    if tensor.is_cpu:
+        pointer(tensor)
+    return tensor
+
+
 def _tensor(part: Tensor | np.ndarray) -> Tensor:
     if isinstance(part, Tensor):
-        return part.detach().cpu()
+        return part.cpu()
     # torch takes no read-only, reversed or big-endian arrays. One row always counts as contiguous.
     part = np.require(part, part.dtype.newbyteorder("="), ["C", "W", "A"])
     part = part if min(part.strides) >= 0 else part.copy()

@@ -11,10 +11,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from qkernels.formats import Canonical, Format, define_format, get_format
-from qkernels.formats.row import FLOAT_TYPES, Encoding
+from qkernels.formats import Canonical, Format
+from qkernels.formats.row import Encoding
 from qkernels.formats.streams import pack_stream, unpack_stream
-from qkernels.formats.table import DEFINED
+from qkernels.formats.table import DEFINED, saved_format
 from qkernels.weight import CPU, QuantizedWeight
 
 VERSION = 1
@@ -56,10 +56,7 @@ def described(description: Tensor) -> tuple[Format, tuple[int, ...]]:
         facts = json.loads(bytes(description.tolist()))
         if facts["version"] != VERSION:
             raise ValueError(f"it is saved in version {facts['version']}, not {VERSION}: upgrade")
-        if "table" in facts:
-            name, scales = facts["format"].split(":")[0], FLOAT_TYPES[facts["scales"]]
-            define_format(name, facts["table"], group=facts["group"], scales=scales)
-        return get_format(facts["format"]), tuple(map(int, facts["shape"]))
+        return saved_format(facts["format"], facts), tuple(map(int, facts["shape"]))
     except (KeyError, TypeError, UnicodeError, json.JSONDecodeError) as error:
         raise ValueError(f"the description of its format is damaged: {error!r}") from error
 
@@ -76,6 +73,9 @@ def from_tensors(
             if found is None or (found.shape, found.dtype) != (wanted, dtype):
                 raise ValueError(f"{name}{part} should be {dtype} {list(wanted)} for {fmt.key}")
             parts[part[1:]] = found.cpu().reshape(math.prod(experts), *rows, columns)
+    for key in tensors:
+        if key.startswith(f"{name}_") and key[len(name) + 1 :] not in (*parts, DESCRIPTION[1:]):
+            raise ValueError(f"it has {key}, which is no part of a {fmt.key} weight")
     for factor in fmt.factors:
         if factor.encoding is Encoding.U4 and parts[factor.name].gt(15).any():
             raise ValueError(f"{name}_{factor.name} is damaged: it has numbers of over four bits")

@@ -1,16 +1,19 @@
 """`QuantizedWeight`: one tensor of bytes in one layout, and the format that gives them meaning."""
 
 import math
+import pickle
 from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qkernels.formats import Canonical, Format, get_format
+from qkernels.formats import Canonical, Format
 from qkernels.formats.ggml import encode_blocks, row_bytes
 from qkernels.formats.mlx import encode_arrays, mlx_twin
 from qkernels.formats.quantizers.rules import NV_RANGE
+from qkernels.formats.table import DEFINED, saved_format
 from qkernels.kernels.choice import default_kernel, layout_for
 from qkernels.kernels.layout import FLOAT_BAND, Layout, allocate, bands, float_band
 
@@ -162,13 +165,23 @@ class QuantizedWeight:
         on_cpu = self.host_copy()
         parts = (on_cpu.rows(*band) for band in bands(self.shape))
         saved = [(part.codes, part.factors, part.shared) for part in parts]
-        return _unpickle, (saved, tuple(self.shape), self.format.key, self.device)
+        own = [DEFINED[self.format.name]] if self.format.name in DEFINED else []
+        return _unpickle, (saved, tuple(self.shape), self.format.key, self.device, *own)
 
 
 def _unpickle(
-    saved: list[tuple[Any, ...]], shape: tuple[int, ...], name: str, device: torch.device
+    saved: list[tuple[Any, ...]],
+    shape: tuple[int, ...],
+    name: str,
+    device: torch.device,
+    definition: dict[str, Any] | None = None,
 ) -> QuantizedWeight:
-    fmt, parts = get_format(name), iter(saved)
+    fmt, parts = saved_format(name, definition or {}), iter(saved)
     return QuantizedWeight.from_rows(
         lambda *_: Canonical(fmt, *next(parts)), shape, fmt, device, band_weights=FLOAT_BAND
     )
+
+
+# torch sends a tensor to another process as a handle on shared memory, which dies with the tensor.
+# Those of the canonical form are gone before that process starts, so they travel as plain bytes.
+ForkingPickler.register(QuantizedWeight, lambda w: (pickle.loads, (pickle.dumps(w),)))

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from tiny_models import tiny
 
 import qkernels as qk
 from qkernels import results
+from qkernels.bench import measure
 from qkernels.bench.models import fidelity, meter, prediction
 from qkernels.bench.models.advice import advise
 from qkernels.bench.models.anatomy import by_name
@@ -21,6 +23,7 @@ from qkernels.bench.models.budget import token_budgets
 from qkernels.bench.models.harness import Course
 from qkernels.bench.models.planning import Budget, cheapest
 from qkernels.bench.models.texts import Text
+from qkernels.bench.peers import llama
 from qkernels.models import gguf_models
 from qkernels.models.loading import Source
 
@@ -141,11 +144,28 @@ def test_a_config_alone_is_advised_on_with_a_part_of_each_matrix(name, tmp_path,
     assert dense.bytes == sum(p.nbytes for p in model.parameters())
     held = qk.summary(qk.quantize_model(model, {"*": "q8_0", "model.embed_tokens": "q8_0"}))
     assert ours.bytes == held.quantized_bytes + held.dense_bytes
-    assert ours.predicted_token > 0
 
 
-def test_a_gguf_is_budgeted_as_it_is_and_a_disagreeing_peer_gets_no_time(tmp_path, ggml):
-    model = qk.quantize_model(tiny("qwen3_moe"), "q5_0")
+def test_a_prediction_is_the_stand_ins_time_with_its_matmuls_exchanged(tmp_path, monkeypatch):
+    """Every clock is rigged: a product takes a second for each of its bits, and a token 100."""
+
+    def rigged(field, workload, **options):
+        done = measure(field, workload, **options)
+        races = [[replace(case, samples=[case.bits]) for case in race] for race in done.races]
+        return replace(done, races=races)
+
+    monkeypatch.setattr(prediction, "measure", rigged)
+    monkeypatch.setattr("qkernels.bench.models.advice.generate", lambda *_: (900, 100))
+    tiny("llama").config.save_pretrained(tmp_path)
+    *_, done = advise(Source.find(tmp_path / "config.json"), ["q8_0"], COURSE, "9 bits", None, 64)
+    ours, products = done.model.variants[1], 2 * 7 + 1
+    assert (ours.predicted_token, ours.predicted_prompt) == (100 + 4 * products, 900 + 4 * products)
+
+
+def test_a_gguf_is_budgeted_as_it_is_and_a_disagreeing_peer_gets_no_time(
+    tmp_path, ggml, monkeypatch
+):
+    model = qk.quantize_model(tiny("qwen3_moe"), {"*": "q5_0"})
     gguf_models.write(model, file := tmp_path / "model.gguf")
     (done,) = token_budgets(Source.find(file), ["q4_0"], COURSE)
     cases = {case.contender: case for case in done.races[0]}
@@ -153,10 +173,12 @@ def test_a_gguf_is_budgeted_as_it_is_and_a_disagreeing_peer_gets_no_time(tmp_pat
     attention, experts = 64 * (128 + 64 + 64 + 128), 2 * 3 * 32 * 64
     assert done.n == 2 * (attention + experts) + 200 * 64
 
-    odd = tiny("qwen2", hidden_act="tanh")  # which GGUF does not say
-    odd.lm_head.weight *= 4
-    odd.save_pretrained(tmp_path / "odd")
+    tiny("qwen2", hidden_act="tanh").save_pretrained(tmp_path / "odd")
     (done,) = token_budgets(Source.find(tmp_path / "odd"), ["q8_0"], COURSE)
+    assert (done.races[0][-1].status, "hidden_act" in done.races[0][-1].reason) == ("skipped", True)
+
+    monkeypatch.setattr(llama.Llama, "logits", lambda *_: 3 * torch.randn(3, 200))
+    (done,) = token_budgets(Source.find(file), ["q8_0"], COURSE)
     assert [(c.status, c.samples) for c in done.races[0][-2:]] == [("wrong", [])] * 2
 
 

@@ -306,3 +306,11 @@ def test_naming_another_kernel_repacks_for_one_call():
 def test_refused_with_the_cause(x, shape, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         qk.matmul(x, qk.random_weight(shape, "q4_0"), **options)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q5_1", "q8_0", "uint4g128"])
+def test_exact_mode_keeps_its_bound_where_the_weights_cancel_an_offset_in_x(name, kernel):
+    dense, offsets = torch.randn(256, 512), torch.tensor([1, 2, 3, 5, 8, 20, 100, -300])
+    w = packed(qk.quantize(dense - dense.mean(1, keepdim=True), name), kernel)
+    x = torch.randn(8, 512) + offsets[:, None]
+    assert_within_bound(multiply(x, w), x, w)

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 import transformers
+from files import edit_gguf
 from safetensors.torch import load_file, save_file
 from tiny_models import IDS, assert_same, logits, tiny
 
@@ -82,9 +83,9 @@ def test_a_checkpoint_of_another_model_is_refused(tmp_path):
     with pytest.raises(ValueError, match="holds a llama model, and this is a gpt2"):
         qk.quantize_model(tiny("gpt2"), file)
     with pytest.raises(ValueError, match=r"no place for blk\.0\.attn_q\.bias"):
-        qk.quantize_model(tiny("llama"), file)
+        qk.quantize_model(tiny("llama3", attention_bias=False), file)
     with pytest.raises(ValueError, match=r"is \[96, 64\] in the checkpoint, and \[32, 64\] in"):
-        qk.quantize_model(tiny("llama3", intermediate_size=32), file)
+        qk.quantize_model(tiny("llama3", intermediate_size=32), tiny("llama3").state_dict())
 
 
 @pytest.mark.parametrize(
@@ -102,11 +103,9 @@ def test_an_unknown_architecture_is_named(tmp_path, config, message):
         qk.load_model(tmp_path)
 
 
-def test_another_gguf_architecture_gives_its_sizes_but_is_not_guessed_at(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setitem(gguf_models.ARCHITECTURES, "gemma2", gguf_models.ARCHITECTURES["llama"])
-        patch.setitem(gguf_models._OF_TYPE, "gemma2", "gemma2")
-        gguf_models.write(tiny("gemma2"), file := tmp_path / "model.gguf")
+def test_another_gguf_architecture_gives_its_sizes_but_is_not_guessed_at(tmp_path):
+    gguf_models.write(tiny("llama"), file := tmp_path / "model.gguf")
+    edit_gguf(file, {}, architecture="gemma2")
     assert Source.find(file).config.intermediate_size == 96
     with pytest.raises(UnknownArchitecture, match="this one is gemma2"):
         qk.load_model(file)

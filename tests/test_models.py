@@ -10,13 +10,14 @@ import weakref
 import pytest
 import torch
 import transformers
+from numerics import kernels_for
 from safetensors.torch import load_file, save_file
 from tiny_models import CONFIGS, IDS, assert_same, logits, rounded, tiny
 from torch import nn
 
 import qkernels as qk
+from qkernels.bench.models.texts import Text
 from qkernels.codegen.isa import Isa
-from qkernels.formats import table
 from qkernels.kernels.cpu.dot import DotLayout
 from qkernels.models.lookup import rows
 from qkernels.portable import from_tensors, to_tensors
@@ -141,10 +142,9 @@ def test_a_model_compiles_to_one_graph(name):
 
 
 def test_rows_and_saved_tensors_are_exact_in_every_layout(fmt, kernel):
-    try:
-        w = qk.random_weight((70, 256), fmt, kernel=kernel)
-    except ValueError as reason:
-        pytest.skip(str(reason))
+    if kernel not in kernels_for(qk.get_format(fmt)):
+        pytest.skip("the table lookup takes evenly spaced values of 1 to 4 bits")
+    w = qk.random_weight((70, 256), fmt, kernel=kernel)
     ids = torch.tensor([[69, 0, 33], [33, 64, 5]])
     assert torch.equal(rows(w, ids), w.dequantize()[ids])
     assert torch.equal(from_tensors(to_tensors(w, "w"), "w").dequantize(), w.dequantize())
@@ -195,11 +195,27 @@ def test_a_state_dict_loads_whole_by_every_road(name, tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
 
 
-def test_a_format_of_ones_own_travels_with_its_table(monkeypatch):
-    for name in ("FORMATS", "DEFINED"):
-        monkeypatch.setitem(getattr(table, name), "travelling", None)
-        del getattr(table, name)["travelling"]
-    w = qk.quantize(torch.randn(2, 4, 64), qk.define_format("travelling", [-2, -0.5, 0.25, 3]))
-    saved = to_tensors(w, "w")
-    del table.FORMATS["travelling"]
-    assert torch.equal(from_tensors(saved, "w").dequantize(), w.dequantize())
+@pytest.mark.parametrize(
+    ("given", "head"),
+    [
+        ("q4_0", "q8_0"),
+        (["q4_k", "mxfp8"], "q8_0"),
+        ("int8g32", "int8g32"),
+        ({"*": "q4_0"}, "q4_0"),
+        ({"lm_head": "q5_0", "*": "q4_0"}, "q5_0"),
+    ],
+)
+@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
+def test_the_head_gets_eight_bits_unless_a_plan_says_otherwise(name, given, head):
+    formats = qk.summary(qk.quantize_model(tiny(name), given)).formats
+    assert formats.pop("lm_head") == formats.pop("transformer.wte", head) == head
+    assert "q8_0" not in formats.values()
+
+
+def test_gpt2_in_q4_0_keeps_its_perplexity():
+    model = qk.load_model("openai-community/gpt2")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    ids = tokenizer(Text.read("python").content[:1200], return_tensors="pt").input_ids
+    with torch.no_grad():
+        dense = model(ids, labels=ids).loss.exp()
+        assert qk.quantize_model(model, "q4_0")(ids, labels=ids).loss.exp() < 1.15 * dense

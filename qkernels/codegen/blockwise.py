@@ -6,7 +6,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from qkernels.codegen.isa import host_isa
-from qkernels.codegen.jit import compile_function
+from qkernels.codegen.jit import compile_function, pointer
 from qkernels.codegen.threads import LAUNCHER, available_threads, parallel
 from qkernels.codegen.vector import I64, POINTER, function
 
@@ -39,6 +39,6 @@ def blockwise(
             ):
                 raise ValueError(f"expected {count} blocks of {size} bytes, not {tensor.nbytes}")
         threads = available_threads() if count * sum(sizes) > _PARALLEL_BYTES else 1
-        main(count, threads, LAUNCHER, *(tensor.data_ptr() for tensor in tensors))
+        main(count, threads, LAUNCHER, *map(pointer, tensors))
 
     return run

@@ -9,7 +9,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from qkernels.codegen.isa import host_isa
-from qkernels.codegen.jit import compile_function
+from qkernels.codegen.jit import compile_function, pointer
 from qkernels.codegen.threads import LAUNCHER, available_threads, parallel
 from qkernels.codegen.vector import I64, POINTER, Type, Value, function, loop
 
@@ -73,5 +73,5 @@ def copy(target: Tensor, source: Tensor, order: np.ndarray | None = None) -> Non
         *source.shape[:2],
         len(to),
         *(stride * size for tensor in (target, source) for stride in tensor.stride()[:2]),
-        *(target.data_ptr(), source.data_ptr(), to.ctypes.data, of.ctypes.data),
+        *(pointer(target), pointer(source), to.ctypes.data, of.ctypes.data),
     )

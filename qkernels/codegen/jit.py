@@ -12,6 +12,7 @@ from tempfile import NamedTemporaryFile
 import llvmlite
 from llvmlite import binding, ir
 from platformdirs import user_cache_path
+from torch import Tensor
 
 from qkernels.codegen.isa import Isa
 
@@ -98,3 +99,13 @@ def compile_function(
 def address_of(main: Callable[..., int]) -> int:
     """For generated code to call it. That holds as long as `main` lives."""
     return vars(main)["address"]
+
+
+def pointer(tensor: Tensor) -> int:
+    """For generated code. A subclass, or a tensor whose storage was freed, may have no memory."""
+    address = tensor.data_ptr()
+    if not tensor.is_cpu or (
+        address == tensor.storage_offset() * tensor.itemsize and tensor.numel()
+    ):
+        raise ValueError(f"this {type(tensor).__name__} has no values in the CPU's memory")
+    return address

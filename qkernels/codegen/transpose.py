@@ -8,7 +8,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from qkernels.codegen.isa import host_isa
-from qkernels.codegen.jit import compile_function
+from qkernels.codegen.jit import compile_function, pointer
 from qkernels.codegen.threads import LAUNCHER, available_threads, parallel
 from qkernels.codegen.vector import I8, I64, POINTER, Value, function, loop, stack, vector
 
@@ -61,6 +61,6 @@ def transposed(matrix: Tensor, order: Tensor | None = None) -> Tensor:
     if rows % _LINE or columns % _LINE or matrix.stride(1) != 1:
         return result.copy_((matrix if order is None else matrix[order]).T)
     starts = (torch.arange(rows) if order is None else order.long()) * matrix.stride(0)
-    pointers = (tensor.data_ptr() for tensor in (matrix, starts, result))
+    pointers = map(pointer, (matrix, starts, result))
     _compiled()(LAUNCHER, available_threads(), columns // _LINE, rows, *pointers)
     return result

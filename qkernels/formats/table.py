@@ -1,9 +1,10 @@
 """The format table, and finding a row by its name."""
 
 import difflib
+import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -160,3 +161,20 @@ def define_format(
         raise ValueError(f"{name} already names another format, which weights may be using")
     DEFINED[name] = {"table": entries, "group": group, "scales": str(scales).split(".")[1]}
     return FORMATS[name]
+
+
+def saved_format(key: str, definition: Mapping[str, Any]) -> Format:
+    """The format of a saved weight. One of the user's own comes with its entry of `DEFINED`.
+
+    If its name now means another table, a hash of its own is added to the name.
+    """
+    if "table" not in definition:
+        return get_format(key)
+    (name, *variants), table = key.split(":"), definition["table"]
+    options = {"group": definition["group"], "scales": FLOAT_TYPES[definition["scales"]]}
+    try:
+        row = define_format(name, table, **options)
+    except ValueError:
+        mark = hashlib.sha256(repr((list(table), options)).encode()).hexdigest()[:8]
+        row = define_format(f"{name}_{mark}", table, **options)
+    return get_format(":".join([row.name, *variants]))

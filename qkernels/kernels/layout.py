@@ -75,7 +75,7 @@ def bands(shape: tuple[int, ...], weights: int = FLOAT_BAND) -> Iterator[tuple[i
     """(expert, rows) in pieces that stay in the cache, so that no conversion needs a full copy."""
     *experts, n, k = shape
     step = max(1, weights // k // _BAND_ROWS) * _BAND_ROWS
-    for expert in range(math.prod(experts)):
+    for expert in range(math.prod(experts) if n else 0):
         for start in range(0, n, step):
             yield expert, slice(start, min(start + step, n))
 

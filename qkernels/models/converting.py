@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from qkernels.create import quantize
 from qkernels.formats import Format, get_format
-from qkernels.models.filling import fill
-from qkernels.models.layers import QuantizedLinear
+from qkernels.models.filling import check_built_for, fill
 from qkernels.models.sites import Site, install, lone_stacks, matrices, sites
 from qkernels.models.summaries import REASONS, grouped, summary
 from qkernels.ops import check_activations
@@ -24,6 +23,7 @@ Name = str | Format
 Choice = Name | Sequence[Name] | None
 """A format, or several of which the first that fits is taken, or None for dense."""
 M = TypeVar("M", bound=nn.Module)
+HEAD = "q8_0"
 _NOT_PLANNED = "the plan gives it no format"
 
 
@@ -80,6 +80,23 @@ def _check_names(model: nn.Module, plan: Mapping[str, object]) -> None:
             raise ValueError(f"no layer matches the plan's {key!r}; the nearest are {nearest}")
 
 
+def _with_a_wide_head(model: Any, names: list[Name]) -> dict[str, list[Name]]:
+    """The plan for a model whose layers all get `names`, but for its head.
+
+    A narrow head does more harm than all other layers together. llama.cpp gives it q6_k or q8_0,
+    and q6_k still adds up to a fifth to GPT-2's perplexity.
+    """
+    formats = map(get_format, names)
+    wide = [n for n, f in zip(names, formats, strict=True) if f.bits == 8 and not f.minifloat]
+    owners = (m for m in model.modules() if hasattr(m, "get_output_embeddings"))
+    heads, plan = {owner.get_output_embeddings() for owner in owners}, {"*": names}
+    for first, *tied in matrices(model) if names else ():
+        is_head = first.module in heads or first.path.rpartition(".")[2] == "lm_head"
+        if first.multiplies and (is_head or any(not site.multiplies for site in tied)):
+            plan[first.name] = [*wide, HEAD]
+    return plan
+
+
 def quantized(site: Site, name: Name) -> QuantizedWeight:
     if site.parameter.is_meta:
         raise ValueError(f"{site.name} is on the meta device, and has no values to quantize")
@@ -99,11 +116,7 @@ def _convert(model: nn.Module, plan: Mapping[str, list[Name]], activations: str)
             made[key] = quantized(site, name)
         weights[site] = made[key]
     surprises = {
-        **{
-            s.name: s.obstacle
-            for s in sites(model)
-            if s.kind is QuantizedLinear or s.dense.ndim == 3
-        },
+        **{s.name: s.obstacle for s in sites(model) if s.multiplies or s.dense.ndim == 3},
         **{s.name: why for s, why in left.items() if why not in (s.optional, _NOT_PLANNED)},
     }
     install(model, weights, activations)
@@ -123,8 +136,9 @@ def quantize_model(
     """Swap a model's linear layers, its head and its experts for quantized ones, in place.
 
     `format` is a format; or a list, of which each layer takes the first that fits; or a plan, from
-    layers' names or patterns to either of those or None. It may also be a checkpoint: a path, what
-    `load` gives, or a quantized model's `state_dict`. After an error the model is as it was.
+    layers' names or patterns to either of those or None. Without a plan, the head gets 8 bits.
+    It may also be a checkpoint: a path, what `load` gives, or a quantized model's `state_dict`.
+    After an error the model is as it was.
     `summary(model)` says which layers are left, and why.
     """
     if not isinstance(model, nn.Module):
@@ -134,11 +148,13 @@ def quantize_model(
         isinstance(format, str) and ("/" in format or PurePath(format).suffix)
     ):
         format = load(format)
-    given = format if isinstance(format, Mapping) else {"*": format}
-    if isinstance(given, Weights) or any(
-        isinstance(value, Tensor | QuantizedWeight) for value in given.values()
+    if not isinstance(format, Mapping):
+        _convert(model, _with_a_wide_head(model, _listed(format)), activations)
+    elif isinstance(format, Weights) or any(
+        isinstance(value, Tensor | QuantizedWeight) for value in format.values()
     ):
-        fill(model, given, activations)
+        check_built_for(model, format)
+        fill(model, format, activations)
     else:
-        _convert(model, {key: _listed(choice) for key, choice in given.items()}, activations)
+        _convert(model, {key: _listed(choice) for key, choice in format.items()}, activations)
     return model

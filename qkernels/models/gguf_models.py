@@ -1,4 +1,4 @@
-"""The same model as llama.cpp and as transformers describe it: its config, and its tensors."""
+"""A model's tensors as llama.cpp names and arranges them, read from GGUF and written to it."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,96 +10,19 @@ import torch
 from torch import Tensor
 
 from qkernels.formats.ggml import BLOCKS
+from qkernels.models import configs
+from qkernels.models.gguf_config import FREQUENCIES, OF_TYPE, config_of, known, metadata_of
 from qkernels.models.layers import Quantized
 from qkernels.models.rearranging import Readers, Value, reordered, stacked
 from qkernels.models.sites import sites
-from qkernels.readers import UnknownArchitecture, Weights
+from qkernels.readers import UnknownArchitecture, Weights, load
 from qkernels.readers.stored import naming
 from qkernels.weight import QuantizedWeight
-
-_SIZES = {
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers",
-    "attention.head_count": "num_attention_heads",
-}
-_LLAMA = _SIZES | {
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.value_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-}
-_EXPERTS = {
-    "expert_count": "num_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-}
-_GPT2 = {"feed_forward_length": "n_inner", "attention.layer_norm_epsilon": "layer_norm_epsilon"}
-ARCHITECTURES = {  # transformers' name, and the config's name for each key
-    "llama": ("llama", _LLAMA),
-    "qwen2": ("qwen2", _LLAMA),
-    "qwen3": ("qwen3", _LLAMA),
-    "qwen3moe": ("qwen3_moe", _LLAMA | _EXPERTS),
-    "gpt2": ("gpt2", _SIZES | _GPT2),
-}
-"""Others store some tensors changed in ways of their own, so a guess would be silently wrong."""
-_OF_TYPE = {"mistral": "llama"} | {kind: name for name, (kind, _) in ARCHITECTURES.items()}
-_FREQUENCIES = "rope_freqs.weight"
-"""Llama 3 divides each rotary frequency by one of these."""
-
-
-def _known(name: object, among: Any) -> Any:
-    if name not in among:
-        known = ", ".join(ARCHITECTURES)
-        raise UnknownArchitecture(f"a GGUF model is one of {known}, and this one is {name}")
-    return among[name]
-
-
-def config_of(file: Weights) -> dict[str, Any]:
-    """The arguments of `AutoConfig.for_model`."""
-    facts = file.metadata or {}
-    kind, keys = _known(name := str(facts.get("general.architecture")), ARCHITECTURES)
-    own = {key.removeprefix(f"{name}."): value for key, value in facts.items()}
-    if own.get("rope.scaling.type", "none") != "none":
-        raise UnknownArchitecture(f"its rotary scaling, {own['rope.scaling.type']}, is not read")
-    if own.get("expert_count") and "expert_count" not in keys:
-        raise UnknownArchitecture(f"a {name} model with experts is not read from GGUF")
-    if lacking := [key for key in _SIZES if not own.get(key)]:
-        raise ValueError(f"{file.path} does not say its {name}.{lacking[0]}")
-    config: dict[str, Any] = {
-        ours: own[key] for key, ours in keys.items() if own.get(key) is not None
-    } | {
-        "model_type": kind,
-        "vocab_size": file.info("token_embd.weight").shape[0],
-        "tie_word_embeddings": "output.weight" not in file,
-        **{
-            f"{end}_token_id": facts.get(f"tokenizer.ggml.{end}_token_id") for end in ("bos", "eos")
-        },
-    }
-    if name == "gpt2":
-        return config
-    rope = {"rope_type": "default", "rope_theta": own.get("rope.freq_base", 10000.0)}
-    if _FREQUENCIES in file:  # the one kind of scaling that takes any divisors
-        rope |= dict.fromkeys(
-            ("short_factor", "long_factor"), file.dequantize(_FREQUENCIES).tolist()
-        )
-        rope |= {"rope_type": "longrope", "factor": 1.0, "attention_factor": 1.0}
-        rope |= {"original_max_position_embeddings": own["context_length"]}
-    config["attention_bias"] = "blk.0.attn_output.bias" in file
-    heads = config["num_attention_heads"]
-    usual = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads}
-    return (
-        usual
-        | config
-        | {"rope_parameters": rope}
-        | ({"norm_topk_prob": True} if "moe" in name else {})
-    )
 
 
 def _names(model: Any, name: str, keys: list[str]) -> Iterator[tuple[str, list[str]]]:
     """Each key of a dense `state_dict`, with the tensors of the file that make it up."""
-    number = next(number for number, known in gguf.MODEL_ARCH_NAMES.items() if known == name)
+    number = next(number for number, its in gguf.MODEL_ARCH_NAMES.items() if its == name)
     theirs = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
     for key in keys:
         stem, _, last = key.rpartition(".")
@@ -116,15 +39,19 @@ def _rotary_order(config: Any, name: str, tensor: str, rows: int) -> Tensor | No
     """llama.cpp's row for each of transformers'. It rotates neighbours, and not a head's halves."""
     if name != "llama" or tensor.split(".")[-2] not in ("attn_q", "attn_k"):
         return None
-    return torch.arange(rows).view(-1, config.head_dim // 2, 2).mT.flatten()
+    return torch.arange(rows).view(-1, configs.head_dim(config) // 2, 2).mT.flatten()
+
+
+def check_architecture(model: Any, file: Weights) -> str:
+    kind = getattr(getattr(model, "config", None), "model_type", "no model of transformers")
+    name, held = known(kind, OF_TYPE), (file.metadata or {}).get("general.architecture")
+    if held != name:
+        raise ValueError(f"{file.path} holds a {held} model, and this is a {name} one")
+    return name
 
 
 def readers(model: Any, file: Weights) -> Readers:
-    name = _known(
-        getattr(getattr(model, "config", None), "model_type", "no model of transformers"), _OF_TYPE
-    )
-    if (held := (file.metadata or {}).get("general.architecture")) != name:
-        raise ValueError(f"{file.path} holds a {held} model, and this is a {name} one")
+    name = check_architecture(model, file)
     transposed = {site.key for site in sites(model) if site.transposed}
 
     def one(tensor: str) -> Value:
@@ -140,9 +67,10 @@ def readers(model: Any, file: Weights) -> Readers:
             return value.mT if key in transposed and isinstance(value, Tensor) else value
 
     names = dict(_names(model, name, list(model.state_dict())))
-    used = {_FREQUENCIES, *(tensor for tensors in names.values() for tensor in tensors)}
-    if unused := [t for t in file if t not in used and t != "output.weight"]:
-        raise ValueError(f"the model has no place for {unused[0]} of {file.path}")
+    used = {tensor for tensors in names.values() for tensor in tensors}
+    used |= {"output.weight", *[FREQUENCIES] * (name == "llama")}  # a model may have no head
+    if unused := [tensor for tensor in file if tensor not in used]:
+        raise UnknownArchitecture(f"the model has no place for {unused[0]} of {file.path}")
     return {key: partial(read, key, ts) for key, ts in names.items() if all(t in file for t in ts)}
 
 
@@ -161,23 +89,18 @@ def _values(model: Any) -> dict[str, Value]:
 
 def write(model: Any, path: Path) -> None:
     """The model's very blocks, for llama.cpp to run. The file has no vocabulary."""
-    config, name = model.config, _known(model.config.model_type, _OF_TYPE)
-    writer, values = gguf.GGUFWriter(path, name), _values(model)
-    usual = {
-        "n_inner": 4 * config.hidden_size,
-        "head_dim": config.hidden_size // config.num_attention_heads,
-    }
-    for key, ours in ARCHITECTURES[name][1].items():
-        value = getattr(config, ours, None) or usual[ours]
-        (writer.add_float32 if "epsilon" in key else writer.add_uint32)(f"{name}.{key}", value)
+    config, name = model.config, known(model.config.model_type, OF_TYPE)
+    writer, values, (own, divisors) = (
+        gguf.GGUFWriter(path, name),
+        _values(model),
+        metadata_of(config),
+    )
+    add: Any = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in own.items():
+        add[type(value)](f"{name}.{key}", value)
     writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    if name != "gpt2":
-        actual, base = model.model.rotary_emb.inv_freq, config.rope_parameters["rope_theta"]
-        writer.add_rope_freq_base(base)
-        if name == "llama" and config.rope_parameters["rope_type"] != "default":
-            plain = base ** -(torch.arange(len(actual)) / len(actual))
-            writer.add_tensor(_FREQUENCIES, (plain / actual).numpy())
+    if divisors is not None:
+        writer.add_tensor(FREQUENCIES, divisors)
 
     for key, tensors in _names(model, name, list(values)):
         data, kind = _stored(key, values[key])
@@ -189,6 +112,10 @@ def write(model: Any, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    read_back = configs.read_config(config_of(load(path)), path.name)
+    for field, value, _ in configs.differences(config, read_back):
+        path.unlink()
+        raise ValueError(f"GGUF cannot say that a {name} model's {field} is {value!r}")
 
 
 def _stored(key: str, value: Value) -> tuple[Tensor, Any]:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from qkernels.models.lookup import rows, values
-from qkernels.ops import gather_matmul, matmul
+from qkernels.models.lookup import read_only, rows, values
+from qkernels.ops import DTYPES, gather_matmul, matmul
 from qkernels.portable import DESCRIPTION, from_tensors, to_tensors
 from qkernels.weight import QuantizedWeight
 
@@ -35,6 +36,11 @@ class Quantized(nn.Module):
     @property
     def weight(self) -> Tensor:
         return values(self.held.w, self.held.dtype, self.transposed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise read_only()
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         w = self.held.w
@@ -71,15 +77,57 @@ class Quantized(nn.Module):
         super()._load_from_state_dict(others, prefix, *rest)
 
 
-class QuantizedLinear(Quantized):
-    bias: Tensor | None
+def _autocast(x: Tensor) -> Tensor:
+    """As torch's matmuls do."""
+    if not torch._C._is_any_autocast_enabled() or x.dtype not in DTYPES:
+        return x
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
+class Projection(Quantized):
+    """`x @ w.T + bias`"""
+
+    bias: Any
 
     def forward(self, input: Tensor) -> Tensor:
-        y, bias = matmul(input, self.held.w, activations=self.activations), self.bias
+        if input.is_nested:
+            return self._nested(input)
+        y, bias = matmul(_autocast(input), self.held.w, activations=self.activations), self.bias
         return y if bias is None else y.add_(bias)
 
+    def _nested(self, x: Any) -> Tensor:
+        """`nn.TransformerEncoder` makes such a tensor of a padded batch."""
+        if x.layout == torch.jagged:
+            y = self.forward(x.values())
+            return torch.nested.nested_tensor_from_jagged(
+                y, x.offsets(), x.lengths(), x._ragged_idx
+            )
+        parts = x.unbind()
+        y = self.forward(torch.cat([part.flatten(0, -2) for part in parts]))
+        pieces = zip(y.split([part.shape[:-1].numel() for part in parts]), parts, strict=True)
+        return torch.nested.as_nested_tensor([p.unflatten(0, of.shape[:-1]) for p, of in pieces])
 
-class QuantizedEmbedding(Quantized):
+
+class QuantizedLinear(Projection, nn.Linear):  # type: ignore[override]
+    """Libraries like peft find their layers by torch's classes."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.transposed:  # release 0.5.0 pickled GPT-2's layers under this class
+            self.__class__ = conv1d_class()  # type: ignore[assignment]
+
+
+def conv1d_class() -> type[Projection]:
+    """For GPT-2's layer, whose weight is [K, N]."""
+    if not find_spec("transformers"):
+        return Projection
+    from qkernels.models.conv1d import QuantizedConv1D
+
+    return QuantizedConv1D
+
+
+class QuantizedEmbedding(Quantized, nn.Embedding):  # type: ignore[override]
     scaled: bool
 
     def forward(self, input: Tensor) -> Tensor:
@@ -92,7 +140,7 @@ class QuantizedEmbedding(Quantized):
 
 class QuantizedStack(Quantized):
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        return gather_matmul(x, self.held.w, experts, activations=self.activations)
+        return gather_matmul(_autocast(x), self.held.w, experts, activations=self.activations)
 
 
 def through_experts(

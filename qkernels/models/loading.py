@@ -1,8 +1,9 @@
 """A language model of transformers, from a Hub id, a folder, a GGUF file or a config.json."""
 
 import os
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,13 +11,19 @@ import torch
 import transformers
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers.initialization import no_init_weights
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from qkernels.models.converting import quantize_model
-from qkernels.models.gguf_models import config_of
+from qkernels.models import configs, guard
+from qkernels.models.filling import fill
+from qkernels.models.gguf_config import config_of
+from qkernels.ops import check_activations
 from qkernels.readers import UnknownArchitecture, Weights, load, locate
 from qkernels.readers.files import CONFIGS, GENERATION, read_json
-from qkernels.readers.safetensors import QUANTIZATION, quantization_of
+from qkernels.readers.quantization import quantization_of
+
+MOST_BUFFER_BYTES = 2**30
+"""Of the masks and tables that a model computes for itself when it is built."""
 
 
 def _of_gguf(path: Path) -> dict[str, Any]:
@@ -25,9 +32,8 @@ def _of_gguf(path: Path) -> dict[str, Any]:
         return config_of(load(path))
     except UnknownArchitecture as unknown:
         try:
-            return transformers.PreTrainedConfig.get_config_dict(path.parent, gguf_file=path.name)[
-                0
-            ]
+            read = transformers.PreTrainedConfig.get_config_dict
+            return read(path.parent, gguf_file=path.name)[0]
         except (ValueError, KeyError, OSError):
             raise unknown from None
 
@@ -70,27 +76,14 @@ class Source:
         return path.parent.name if path.name == CONFIGS[0] else path.name
 
     @property
-    def _quantization(self) -> dict[str, Any]:
-        return quantization_of(self.path.parent)[1]
-
-    @property
     def quantized(self) -> bool:
         """As far as can be told without a download."""
-        return self.is_gguf or bool(self._quantization)
+        return self.is_gguf or bool(quantization_of(self.path.parent)[1])
 
     @cached_property
     def config(self) -> Any:
         facts = _of_gguf(self.path) if self.is_gguf else read_json(self.path)
-        kind, known = facts.get("model_type"), transformers.CONFIG_MAPPING
-        if not isinstance(kind, str) or kind not in known:
-            raise UnknownArchitecture(
-                f"transformers {transformers.__version__} does not know {self.name}'s model_type, "
-                f"{kind!r}; no model's own code is run"
-            )
-        try:
-            return known[kind].from_dict({k: v for k, v in facts.items() if k not in QUANTIZATION})
-        except Exception as error:  # its validation has classes of its own
-            raise ValueError(f"{self.name} has a faulty config: {error}") from error
+        return configs.read_config(facts, self.name)
 
     def check_architecture(self) -> None:
         if self.config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -100,11 +93,19 @@ class Source:
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """Its parameters are on "meta". Its buffers are real, for no checkpoint has them all."""
         self.check_architecture()
-        with register_module_parameter_registration_hook(_hollow):  # type: ignore[arg-type]
-            model = transformers.AutoModelForCausalLM.from_config(
-                self.config, dtype=dtype, trust_remote_code=False
-            )
-        return model.eval()
+        build = partial(
+            transformers.AutoModelForCausalLM.from_config, dtype=dtype, trust_remote_code=False
+        )
+        try:
+            with torch.device("meta"), no_init_weights():
+                buffers = sum(b.nbytes for b in build(deepcopy(self.config)).buffers())
+            if buffers > MOST_BUFFER_BYTES:
+                sizes = f"{buffers >> 20} MiB, and the limit is {MOST_BUFFER_BYTES >> 20}"
+                raise ValueError(f"its masks and position tables would take {sizes}")
+            with register_module_parameter_registration_hook(_hollow):  # type: ignore[arg-type]
+                return build(self.config).eval()
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(f"{self.name} has a faulty config: {error}") from error
 
     def check_runs(self) -> None:
         """Whether there may be weights to fill it with. None is downloaded."""
@@ -112,10 +113,8 @@ class Source:
             config_of(load(self.path))
         elif Path(self.given) == self.path:
             raise ValueError(f"{self.name} was given as a config, without weights")
-        elif self._quantization.get("transform_config"):
-            raise UnknownArchitecture(
-                f"{self.name} rotates its activations, which is not done here"
-            )
+        else:
+            guard.check_settings(self.path.parent, self.name)
 
     def weights(self) -> Weights:
         self.check_runs()
@@ -151,8 +150,11 @@ def load_model(
 
     `path` is as for `load`. `dtype` is that of the activations, and of what is not quantized.
     """
+    check_activations(activations)
     source = Source.find(path, revision=revision)
+    source.check_runs()
     model, weights = source.skeleton(dtype), source.weights()
     if (source.path.parent / GENERATION).is_file() and not source.is_gguf:
         model.generation_config = transformers.GenerationConfig.from_pretrained(source.path.parent)
-    return quantize_model(model, weights, activations)
+    fill(model, weights, activations)
+    return model

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qkernels.kernels.layout import float_band
 from qkernels.ops import holding, observed
@@ -55,6 +55,21 @@ def values(w: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> Tensor:
     return dense.mT if transposed else dense
 
 
+def read_only() -> RuntimeError:
+    return RuntimeError(
+        "a quantized layer's weight cannot be changed in place, replaced or trained. "
+        "Change the dense model, as by merging an adapter into it, and quantize that"
+    )
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The tensors that an op writes to, by its schema."""
+    names = [argument.name for argument in func._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    changed = (a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write)
+    return tree_leaves([given.get(name) for name in changed])
+
+
 class _Lazy(Tensor):
     """Its views are lazy too: a write to a view of a dense copy would be lost without a word."""
 
@@ -72,25 +87,56 @@ class _Lazy(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.dense())
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" or (name == "requires_grad" and value):
+            raise read_only()
+        super().__setattr__(name, value)
+
+    def requires_grad_(self, mode: bool = True) -> Self:
+        self.requires_grad = mode
+        return self
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.dense().numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def tolist(self) -> Any:
+        return self.dense().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return torch.clone, (self.dense(),)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.dense()
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Having this also keeps torch's fused layers from passing over ours."""
+        if func in _OF_MEMORY:
+            raise RuntimeError("a quantized layer's weight has no dense memory; use weight.clone()")
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        may_copy = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
-        if func.is_view and not may_copy and isinstance(base := args[0], cls):
+        kwargs = kwargs or {}
+        if any(isinstance(tensor, cls) for tensor in _written(func, args, kwargs)):
+            raise read_only()
+        if func.is_view and isinstance(base := args[0], cls):
+            # Under `inference_mode`, ops that may or may not copy arrive here whole.
+            if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return parts
 
             def view(of: Tensor) -> Any:
-                return func(of, *args[1:], **kwargs or {})
+                return func(of, *args[1:], **kwargs)
 
             if isinstance(like := view(base.like), Tensor):
                 return cls(lambda: view(base.dense()), like, base.device)
             parts = enumerate(like)
             return [cls(lambda i=i: view(base.dense())[i], p, base.device) for i, p in parts]  # type: ignore[misc]
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise RuntimeError("a quantized layer's weight cannot be changed in place")
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy.dense(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda lazy: lazy.dense(), (args, kwargs))
         return func(*args, **kwargs)
+
+
+_OF_MEMORY = (Tensor.__dlpack__, Tensor.share_memory_)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from qkernels.models.guard import harmless_tensors
 from qkernels.models.rearranging import Readers, Value, stacked
 from qkernels.models.sites import sites
 from qkernels.portable import DESCRIPTION, from_tensors
@@ -39,14 +40,17 @@ def _as_transformers_does(model: Any, readers: Readers) -> Readers:
     converters = [t for t in transforms if isinstance(t, rules.WeightConverter)]
     by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
     ignored = "|".join([_STALE, *(model._keys_to_ignore_on_load_unexpected or ())])
-    found, parts = {}, dict[str, dict[str, list[str]]]()
+    found, parts = Readers(), dict[str, dict[str, list[str]]]()
     for key in sorted(readers, key=rules.dot_natural_key):
         as_first_expert = key.replace(".switch_mlp.", ".experts.0.")  # MLX has them stacked
         name, pattern = rules.rename_source_key(
             as_first_expert, renamings, converters, model.base_model_prefix, state
         )
         if key in state or not pattern:
-            if (name := key if key in state else name) in state or not re.search(ignored, name):
+            name = key if key in state else name
+            if name in found:
+                raise ValueError(f"the checkpoint has {name} twice, the second time as {key}")
+            if name in state or not re.search(ignored, name):
                 found[name] = readers[key]
         else:
             order = by_pattern[pattern].source_patterns
@@ -67,11 +71,15 @@ def in_model_terms(model: nn.Module, checkpoint: Mapping[str, Any]) -> Readers:
         from qkernels.models import gguf_models  # it imports the gguf package
 
         return gguf_models.readers(model, checkpoint)
-    readers: Readers = (
-        _of_state(checkpoint)
-        if not isinstance(checkpoint, Weights)
-        else {name: partial(checkpoint.__getitem__, name) for name in checkpoint}
-    )
+    if isinstance(checkpoint, Weights):
+        harmless = harmless_tensors(checkpoint)
+        readers: Readers = {
+            name: partial(checkpoint.__getitem__, name)
+            for name in checkpoint
+            if name not in harmless
+        }
+    else:
+        readers = _of_state(checkpoint)
     own = {f"{site.layer}.weight": site.key for site in sites(model) if site.layer != site.path}
     if hasattr(model, "base_model_prefix"):
         readers = _as_transformers_does(model, readers)

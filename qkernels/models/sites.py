@@ -7,12 +7,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from qkernels.models.counting import count_quantized_weights
 from qkernels.models.layers import (
     Held,
+    Projection,
     Quantized,
     QuantizedEmbedding,
     QuantizedLinear,
     QuantizedStack,
+    conv1d_class,
     through_experts,
 )
 from qkernels.ops import DTYPES
@@ -56,6 +59,11 @@ class Site:
         return _joined(self.path, "stacks", self.attribute) if stacked else self.path
 
     @property
+    def multiplies(self) -> bool:
+        """Whether it is a linear layer's matrix, or a stack of experts."""
+        return self.kind is not None and issubclass(self.kind, Projection | QuantizedStack)
+
+    @property
     def dense(self) -> Tensor:
         """[..., N, K]"""
         return self.parameter.detach().mT if self.transposed else self.parameter.detach()
@@ -68,7 +76,7 @@ def _kind(module: Any, attribute: str) -> tuple[type[Quantized] | None, bool]:
     if attribute != "weight":
         return None, False
     if type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's
-        return QuantizedLinear, True
+        return conv1d_class(), True
     if isinstance(module, nn.Linear):
         return QuantizedLinear, False
     return QuantizedEmbedding if isinstance(module, nn.Embedding) else None, False
@@ -102,7 +110,7 @@ def sites(model: nn.Module) -> Iterator[Site]:
     for path, module in modules.items():
         above, _, last = path.rpartition(".")
         own = dict(module.named_parameters(recurse=False))
-        if isinstance(module, nn.Linear):
+        if isinstance(module, nn.Linear) and not isinstance(module, Quantized):
             own["weight"] = module.weight
         for attribute, weight in own.items():
             if weight.ndim < 2 or attribute.endswith("bias"):
@@ -156,6 +164,7 @@ def install(model: nn.Module, weights: Mapping[Site, QuantizedWeight], activatio
         )
         module.__class__ = site.kind
     _forget_ties(model, {site.key for site in weights})
+    count_quantized_weights(model)
 
 
 def _forget_ties(model: nn.Module, keys: set[str]) -> None:

@@ -58,4 +58,5 @@ def load(path: str | os.PathLike[str], *, revision: str | None = None) -> Weight
         raise WeightFileError(f"{path} looks like a pickle. Those can run code, so none is read")
     from qkernels.readers import safetensors
 
-    return Weights(path, safetensors.entries(folder, names, whole or path.name.endswith(INDEX)))
+    entries, framework = safetensors.entries(folder, names, whole or path.name.endswith(INDEX))
+    return Weights(path, entries, framework=framework)

@@ -8,6 +8,7 @@ from typing import Any
 from qkernels.readers.stored import WeightFileError, naming
 
 CONFIGS = ("config.json", "quantize_config.json", "quant_config.json")
+ADAPTER = "adapter_config.json"
 GENERATION = "generation_config.json"
 INDEX = ".safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -63,7 +64,8 @@ def choose(names: list[str], where: object) -> list[str]:
         return found
     if found := [name for name in top if name.endswith(".safetensors")]:
         return found
-    ggufs = sorted({part_names(name)[0] for name in names if name.endswith(".gguf")})
+    shown = (name for name in names if not PurePath(name).name.startswith("."))
+    ggufs = sorted({part_names(name)[0] for name in shown if name.endswith(".gguf")})
     if len(ggufs) == 1:
         return ggufs
     if ggufs:

@@ -56,11 +56,14 @@ def _check_places(file: File, tensors: dict[str, Stored]) -> None:
 
 def _entry(tensor: TensorInfo, stored: Stored, scale: Stored | None) -> Entry:
     kind, is_matrix = _type(tensor)[0], len(tensor.shape) in (2, 3)
+    held = kind == "nvfp4"  # the one type that has a place for a scale
 
     def blocks(array: Stored | Tensor = stored) -> QuantizedWeight:
-        return from_ggml(array, kind, global_scale=scale and scale.read())
+        return from_ggml(array, kind, global_scale=scale.read() if scale and held else None)
 
     def values() -> Tensor:
+        if kind in _DENSE:
+            return stored.read()
         if kind in BLOCKS:
             rows = stored.read().view(math.prod(stored.shape[:-1]), stored.shape[-1])
             return blocks(rows).dequantize().view(tensor.shape)
@@ -73,6 +76,15 @@ def _entry(tensor: TensorInfo, stored: Stored, scale: Stored | None) -> Entry:
     def refuse() -> NoReturn:
         raise ValueError(f"its type is {kind}, which qkernels cannot run")
 
+    if scale and not held and (factors := scale.read().float()).ne(1).any():
+
+        def scaled() -> Tensor:
+            return values().float() * factors.view(*[-1] * (len(tensor.shape) - 2), 1, 1)
+
+        def unheld() -> NoReturn:
+            raise ValueError(f"it has a .scale tensor, which {kind} cannot hold; dequantize it")
+
+        return Entry(tensor.shape, kind, False, scaled if kind in _DENSE else unheld, scaled)
     if kind in _DENSE:
         return Entry.dense(stored)
     if kind not in BLOCKS:
@@ -104,11 +116,13 @@ def contents(path: Path) -> tuple[Entries, dict[str, Any]]:
             if part == parts[-1] and expected != len(infos):
                 raise ValueError(f"its parts hold {len(infos)} tensors, and should hold {expected}")
 
-    # llama.cpp multiplies by "x.scale" after "x.weight": for nvfp4, that is the global scale.
+    # llama.cpp multiplies by "x.scale" after "x.weight": one number for each matrix.
     scales = {
         name: scale
         for name, tensor in infos.items()
-        if _type(tensor)[0] == "nvfp4" and (scale := name.removesuffix("weight") + "scale") in infos
+        if name.endswith(".weight") and (scale := name.removesuffix("weight") + "scale") in infos
+        if _type(tensor)[0] == "nvfp4"
+        or (len(tensor.shape) in (2, 3) and infos[scale].shape in ((1,), tensor.shape[:-2]))
     }
     taken = set(scales.values())
     return {

@@ -7,7 +7,15 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
-from qkernels.readers.files import CONFIGS, GENERATION, INDEX, choose, part_names, shards_of
+from qkernels.readers.files import (
+    ADAPTER,
+    CONFIGS,
+    GENERATION,
+    INDEX,
+    choose,
+    part_names,
+    shards_of,
+)
 from qkernels.readers.stored import Unreachable, WeightFileError
 
 
@@ -22,7 +30,7 @@ def _download(repo: str, revision: str | None, file: str, weights: bool) -> Path
     def get(*patterns: str, nested: bool = True) -> Path:
         """Without a network, this gives what the cache has."""
         allowed, ignored = (
-            [*CONFIGS, *[GENERATION] * (not weights), *patterns],
+            [*CONFIGS, ADAPTER, *[GENERATION] * (not weights), *patterns],
             None if nested else "*/*",
         )
         found = hub.snapshot_download(

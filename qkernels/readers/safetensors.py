@@ -14,8 +14,9 @@ import torch
 from qkernels.garbage import no_collection
 from qkernels.portable import DESCRIPTION, described, from_tensors
 from qkernels.readers import compressed, gptq, mlx
-from qkernels.readers.files import CONFIGS, INDEX, part_names, present, read_json, shards_of
+from qkernels.readers.files import INDEX, part_names, present, shards_of
 from qkernels.readers.layer import Layer
+from qkernels.readers.quantization import quantization_of
 from qkernels.readers.stored import File, Stored, WeightFileError
 from qkernels.readers.weights import Entries, Entry
 from qkernels.weight import QuantizedWeight
@@ -33,8 +34,6 @@ _METHODS: dict[str, Callable[[Layer], Entry]] = {
     "awq": gptq.awq_entry,
     "compressed-tensors": compressed.entry,
 }
-QUANTIZATION = ("quantization", "quantization_config", "compression_config")
-"""Where a config may have its settings."""
 _CODES = ("qweight", "weight_packed", "W_q")
 _COMPANIONS = ("scales", "biases", "global_scale", "qzeros", "g_idx", "SCB")
 
@@ -43,24 +42,23 @@ def _refuse(cause: str) -> NoReturn:
     raise ValueError(cause)
 
 
-def _header(path: Path) -> dict[str, Any]:
-    """The library checks the header against the file, but does not tell where tensors lie."""
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """With where the data starts. The library checks the header, but does not tell that."""
     try:
         with safetensors.safe_open(path, "np"), path.open("rb") as handle:
-            header = json.loads(handle.read(int.from_bytes(handle.read(8), "little")))
-            header["__metadata__"] = handle.tell()
+            return json.loads(handle.read(int.from_bytes(handle.read(8), "little"))), handle.tell()
     except safetensors.SafetensorError as error:
         raise WeightFileError(f"{path} is truncated or not a safetensors file: {error}") from error
-    return dict(header)
 
 
-def _tensors(paths: list[Path]) -> tuple[dict[str, Stored], Entries]:
-    """Those that torch has a type for, and the rest."""
+def _tensors(paths: list[Path]) -> tuple[dict[str, Stored], Entries, str]:
+    """Those that torch has a type for, the rest, and the framework that wrote them."""
     tensors: dict[str, Stored] = {}
     others: Entries = {}
+    framework = ""
     for path in paths:
-        file, header = File.of(path), _header(path)
-        start = header.pop("__metadata__")
+        file, (header, start) = File.of(path), _header(path)
+        framework = (header.pop("__metadata__", None) or {}).get("format", framework)
         for name, facts in header.items():
             if name in tensors:
                 raise WeightFileError(f"{name} is in both {tensors[name].file.path} and {path}")
@@ -69,20 +67,7 @@ def _tensors(paths: list[Path]) -> tuple[dict[str, Stored], Entries]:
                 tensors[name] = Stored(file, offset, tuple(facts["shape"]), dtype)
             else:
                 others[name] = partial(_refuse, f"its type is {facts['dtype']}, which is not read")
-    return tensors, others
-
-
-def quantization_of(folder: Path) -> tuple[str, dict[str, Any]]:
-    """The method and its settings. Older GPTQ and AWQ tools wrote them to a file of their own."""
-    model, old_gptq, old_awq = (
-        read_json(folder / name) if (folder / name).is_file() else {} for name in CONFIGS
-    )
-    places = [model, model.get("text_config")]
-    found = (place.get(key) for place in places if isinstance(place, dict) for key in QUANTIZATION)
-    config = next((c for c in found if c and isinstance(c, dict)), {})
-    implied = "gptq" if old_gptq else "awq" if "w_bit" in old_awq else "mlx" * ("bits" in config)
-    config = old_awq | old_gptq | config
-    return str(config.get("quant_method") or implied).lower(), config
+    return tensors, others, framework
 
 
 def _unreadable(method: str, codes: Stored) -> NoReturn:
@@ -94,12 +79,12 @@ def _unreadable(method: str, codes: Stored) -> NoReturn:
 
 
 @no_collection()  # a model of experts has 100,000 tensors
-def entries(folder: Path, names: list[str], whole: bool) -> Entries:
-    """`whole` says that `names` should be all of a model, not one shard of it."""
+def entries(folder: Path, names: list[str], whole: bool) -> tuple[Entries, str]:
+    """With their framework. `whole` says that `names` are all of a model, not one shard."""
     shards = shards_of(folder / names[0]) if names[0].endswith(INDEX) else {}
     if shards or whole:
         names = sorted(set(shards.values()) or {part for n in names for part in part_names(n)})
-    tensors, found = _tensors(present(folder, names))
+    tensors, found, framework = _tensors(present(folder, names))
     for name, shard in shards.items():
         if name not in tensors and name not in found:
             raise WeightFileError(f"{folder / shard} lacks {name}, which the index says is there")
@@ -129,12 +114,14 @@ def entries(folder: Path, names: list[str], whole: bool) -> Entries:
                 blocks, scales = parts.pop(f"{name}_blocks"), parts.pop(f"{name}_scales")
                 found[prefix + name] = partial(_mxfp4_blocks, blocks, scales)
         found |= {prefix + name: partial(Entry.dense, stored) for name, stored in parts.items()}
-    return {name: found[name] for name in sorted(found)}
+    return {name: found[name] for name in sorted(found)}, framework
 
 
 def _saved(parts: dict[str, Stored]) -> Entry:
     """A layer of a `state_dict` of ours."""
     fmt, shape = described(parts[f"weight{DESCRIPTION}"].read())
+    if others := [name for name in parts if not name.startswith("weight")]:
+        raise ValueError(f"it has {', '.join(others)}, which qkernels cannot apply")
 
     def read() -> QuantizedWeight:
         return from_tensors({name: stored.read() for name, stored in parts.items()}, "weight")

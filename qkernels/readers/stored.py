@@ -25,7 +25,7 @@ class Unreachable(FileNotFoundError):
 
 
 class UnknownArchitecture(ValueError):
-    """The files are sound, but describe a kind of model that cannot be built here."""
+    """The files are sound, but describe a model that cannot be built here, or not rightly."""
 
 
 @contextmanager

@@ -12,6 +12,8 @@ from qkernels.readers.stored import Stored, naming
 from qkernels.weight import CPU, QuantizedWeight
 
 Reader = Callable[[], QuantizedWeight | Tensor]
+EMPTY_AXIS = 2**16
+"""A file's size bounds the axes of every other tensor."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,17 @@ class Weights(Mapping[str, QuantizedWeight | Tensor]):
     """Names to weights. Each look-up reads the file again, and nothing is kept."""
 
     def __init__(
-        self, path: Path, entries: Entries, metadata: dict[str, Any] | None = None
+        self,
+        path: Path,
+        entries: Entries,
+        metadata: dict[str, Any] | None = None,
+        framework: str = "",
     ) -> None:
         self.path, self._entries = path, entries
         self.metadata = metadata
         """A GGUF file's, with None for each array."""
+        self.framework = framework
+        """What a safetensors file says wrote it, like "pt" or "mlx"."""
 
     def info(self, name: str) -> Entry:
         """Its `shape` and `type`, without reading it."""
@@ -52,7 +60,11 @@ class Weights(Mapping[str, QuantizedWeight | Tensor]):
             nearest = difflib.get_close_matches(str(name), list(self._entries)[:2000], cutoff=0)
             raise KeyError(f"{self.path} has no {name!r}; the nearest are {', '.join(nearest)}")
         with naming(f"{self.path}: {name}"):
-            return self._entries[name]()
+            entry = self._entries[name]()
+            if not all(entry.shape) and max(entry.shape) > EMPTY_AXIS:
+                sizes = f"{list(entry.shape)}, and an empty tensor's axes may be up to {EMPTY_AXIS}"
+                raise ValueError(f"its shape is {sizes}")
+            return entry
 
     def _read(self, name: str, how: Reader) -> QuantizedWeight | Tensor:
         with naming(f"{self.path}: {name}"), CPU:  # whatever torch's default device is

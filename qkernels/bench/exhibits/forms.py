@@ -8,7 +8,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from qkernels.codegen.isa import Isa, host_isa
-from qkernels.codegen.jit import compile_function
+from qkernels.codegen.jit import compile_function, pointer
 from qkernels.codegen.threads import LAUNCHER, available_threads, parallel
 from qkernels.codegen.vector import I64, POINTER, function
 
@@ -41,7 +41,7 @@ def compiled(body: Callable[..., None], tensors: int, isa: Isa) -> Callable[...,
 
     def run(count: int, n: int, k: int, *held: Tensor) -> None:
         threads = available_threads() if count > 1 else 1
-        main(LAUNCHER, threads, count, n, k, *[tensor.data_ptr() for tensor in held])
+        main(LAUNCHER, threads, count, n, k, *map(pointer, held))
 
     return run
 

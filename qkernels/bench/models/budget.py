@@ -27,7 +27,7 @@ from qkernels.formats import get_format
 from qkernels.models import gguf_models, summary
 from qkernels.models.converting import quantized
 from qkernels.models.filling import fill
-from qkernels.models.layers import QuantizedLinear, QuantizedStack
+from qkernels.models.layers import Projection, QuantizedStack
 from qkernels.models.loading import Source
 from qkernels.models.sites import sites
 
@@ -41,10 +41,10 @@ def _read(model: Any, course: Course) -> tuple[list[nn.Module], int, int]:
     """The modules that multiply, and the weights and the bytes that they read for one token."""
     held: dict[nn.Module, list[Any]] = defaultdict(list)
     for site in sites(model):
-        if site.kind in (QuantizedLinear, QuantizedStack):
+        if site.multiplies:
             held[site.module].append(site.parameter)
     for layer in model.modules():
-        if isinstance(layer, QuantizedLinear | QuantizedStack):
+        if isinstance(layer, Projection | QuantizedStack):
             held[layer].append(layer.held.w)
     totals = torch.zeros(2, 2, dtype=torch.float64)
     phase = [0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qkernels.codegen.isa import Isa
-from qkernels.codegen.jit import address_of, compile_function
+from qkernels.codegen.jit import address_of, compile_function, pointer
 from qkernels.codegen.threads import LAUNCHER, available_threads
 from qkernels.kernels.cpu import router
 from qkernels.kernels.cpu.call import pack
@@ -86,7 +86,8 @@ def _plan(scheme: Scheme, main: Callable[..., int], product: Product) -> Run:
     def matmul(x: Tensor, data: Tensor) -> Tensor:
         x, y = x.contiguous(), output(x)
         for to_x, to_y, tokens in batches:
-            at_x, at_y = x.data_ptr() + to_x, y.data_ptr() + to_y
+            # No subclass gets this far, so only a null address needs the slower check.
+            at_x, at_y = (x.data_ptr() or pointer(x)) + to_x, y.data_ptr() + to_y
             if main(pack(at_x, data.data_ptr(), at_y, 0, tokens, threads(), *fixed)):
                 raise MemoryError(no_memory)
         return y
@@ -99,8 +100,9 @@ def _plan(scheme: Scheme, main: Callable[..., int], product: Product) -> Run:
 
     def gather(x: Tensor, data: Tensor, ids: Tensor) -> Tensor:
         x, ids, y = x.contiguous(), ids.contiguous(), output(x)
+        at_x, at_ids = x.data_ptr() or pointer(x), ids.data_ptr() or pointer(ids)
         status = route(
-            pack(x.data_ptr(), data.data_ptr(), y.data_ptr(), ids.data_ptr(), m, threads(), *fixed),
+            pack(at_x, data.data_ptr(), y.data_ptr(), at_ids, m, threads(), *fixed),
             router.pack(data.shape[0], data.stride(0), longest, address_of(main)),
         )
         if status == router.BAD_EXPERT:

@@ -65,23 +65,42 @@ def survey(scheme: Scheme, x: Row, k: Value, precision: Value, token: Token) -> 
     token.planes.store((peak < _INFINITY).where(planes.value, 0))
 
 
+class _GeometricMean:
+    """Of the magnitudes that are not zero."""
+
+    def __init__(self, count: int) -> None:
+        self.floats = vector(F32, count)
+        self.logs, self.counts = (Variable(constant(self.floats, 0)) for _ in range(2))
+
+    def add(self, magnitudes: Value) -> None:
+        self.logs.value += magnitudes.view(I32).to(F32)  # a float's bits are nearly its logarithm
+        self.counts.value += (magnitudes > 0).where(constant(self.floats, 1), 0)
+
+    def log2(self) -> Value:
+        """Of no magnitude at all, it is that of the largest float."""
+        count = self.counts.value.fold()
+        return (count > 0).where(self.logs.value.fold() / count.max(1) * 2**-23 - 127, 128)
+
+
 def _planes_needed(scheme: Scheme, x: Row, k: Value, gain: Value, precision: Value) -> Value:
     """Enough that the residue's RMS is 2^-precision of a typical activation.
 
-    Typical is the geometric mean of those that are not zero, which outliers hardly move.
+    Typical is the geometric mean, which outliers hardly move. If the differences between
+    activations are smaller, they count instead: weights that sum to zero cancel a common offset.
     """
-    logs, counts = Variable(constant(FLOATS, 0)), Variable(constant(FLOATS, 0))
+    half = UNIT // 2
+    sizes, differences = _GeometricMean(UNIT), _GeometricMean(half)
     squares = Variable(constant(F32, 0))
     for group in loop(0, k, scheme.group):
         peaks = Variable(constant(FLOATS, 0))
         for at in loop(group, group + scheme.group, UNIT):
-            magnitude = abs(x.load(at, UNIT) * gain)
-            peaks.value = peaks.value.max(magnitude)
-            logs.value += magnitude.view(I32).to(F32)  # a float's bits are nearly its logarithm
-            counts.value += (magnitude > 0).where(constant(FLOATS, 1), 0)
+            values = x.load(at, UNIT) * gain
+            peaks.value = peaks.value.max(abs(values))
+            sizes.add(abs(values))
+            differences.add(abs(values.pick(range(half)) - values.pick(range(half, UNIT))))
         peak = peaks.value.fold(Value.max)
         squares.value += peak * peak
-    typical = logs.value.fold() / counts.value.fold().max(1) * 2**-23 - 127
+    typical = sizes.log2().min(differences.log2())
     mean_square = squares.value / (k // scheme.group).to(F32) / 3
     loud = (mean_square.view(I32).to(F32) * 2**-23 - 127) / 2
     planes = (loud - typical + precision.to(F32) - _SLACK) / math.log2(2 * scheme.levels)
