@@ -14,6 +14,7 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is imported
 
+from in_process import invoke, never_disturbed
 from interpreter import mend_interpreter
 from numerics import EVERY, SAMPLE
 
@@ -40,6 +41,12 @@ def _seeded_and_threads_restored():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(autouse=True)
+def _calm(request, monkeypatch):
+    if not request.module.__name__.endswith("disturbance"):
+        never_disturbed(monkeypatch)
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +99,4 @@ def _own_cpu_lock(tmp_path_factory):
 @pytest.fixture
 def command(monkeypatch):
     """`qkernels`, with its notebooks and races in this process: a kernel takes seconds to start."""
-    from in_process import invoke
-
     return partial(invoke, monkeypatch)

@@ -155,6 +155,21 @@ def shifts_an_exponent_into_a_float(x, w):
     return product(x, w.dequantize().masked_fill(dead, 0))
 
 
+@plain("a NaN or infinity in x")
+def turns_a_nan_into_zero(x, w):
+    return right(x.masked_fill(x.isnan(), 0), w)
+
+
+@plain("a NaN or infinity in x")
+def clamps_an_infinity(x, w):
+    return right(x.nan_to_num(torch.nan, 1e4, -1e4), w)
+
+
+@plain("a NaN or infinity in x")
+def spreads_a_nan_to_other_tokens(x, w):
+    return right(x, w).masked_fill(x.isnan().any(), torch.nan)
+
+
 @plain("outliers over dead weights", dtypes="float32")
 def rounds_to_sixteen_bits(x, w):
     step = x.abs().amax(1, keepdim=True).clamp(min=1e-30) / 32767

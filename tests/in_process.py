@@ -2,9 +2,11 @@
 
 import ast
 import copy
+import math
 import os
 import subprocess
 import sys
+import warnings
 from threading import Lock
 from types import SimpleNamespace
 
@@ -13,7 +15,7 @@ import pytest
 from IPython.core.formatters import DisplayFormatter
 from typer.testing import CliRunner
 
-from qkernels.bench import supervisor
+from qkernels.bench import stopwatch, supervisor
 from qkernels.runner.cli import app
 from qkernels.runner.execute import NotebookFailed
 
@@ -31,7 +33,10 @@ def execute(notebook, parameters, path=None, names=None):
     notebook, shown = copy.deepcopy(notebook), []
     names = {} if names is None else names
     names["display"] = shown.append
-    with _one_at_a_time:
+    with _one_at_a_time, warnings.catch_warnings():
+        if not any("measure" in cell.metadata.get("tags", []) for cell in notebook.cells):
+            warnings.simplefilter("error")  # a report hides them, so they would go unseen
+            warnings.filterwarnings("default", ".* is damaged")
         for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
             try:
                 shown.append(_value(cell.source, names))
@@ -42,6 +47,12 @@ def execute(notebook, parameters, path=None, names=None):
             shown.clear()
             names |= parameters if "parameters" in cell.metadata.get("tags", []) else {}
     return notebook
+
+
+def never_disturbed(monkeypatch):
+    """Tests run side by side, on busy cores."""
+    monkeypatch.setattr(stopwatch, "_WAITING", math.inf)
+    monkeypatch.setattr(stopwatch, "_OUTLIER", math.inf)
 
 
 def invoke(monkeypatch, *arguments):
@@ -60,6 +71,7 @@ def apart(*arguments):
 
 
 if __name__ == "__main__":
-    outcome = invoke(pytest.MonkeyPatch(), *sys.argv[1:])
+    never_disturbed(patch := pytest.MonkeyPatch())
+    outcome = invoke(patch, *sys.argv[1:])
     print(outcome.output)
     sys.exit(outcome.exit_code)

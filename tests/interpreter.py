@@ -4,8 +4,10 @@ As shipped, it does bfloat16 arithmetic on the bit patterns, gives tf32 dots all
 an fma twice. It also keeps all of a bfloat16 literal, of which Triton 3.6 compiles six decimals.
 """
 
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -65,3 +67,22 @@ def mend_interpreter():
     interpreter.InterpretedFunction.__call__ = quick_call
     shared = interpreter.interpreter_builder
     shared.options = replace(shared.options, sanitize_overflow=False)
+
+
+@contextmanager
+def programs_shuffled():
+    """Each launch runs its programs in a new order, as a GPU may. As shipped, it has only one."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    set_dim, set_index = InterpreterBuilder.set_grid_dim, InterpreterBuilder.set_grid_idx
+    rng, orders = np.random.default_rng(0), []
+
+    def set_grid_dim(self, *sizes):
+        orders[:] = (rng.permutation(size).tolist() for size in sizes)
+        set_dim(self, *sizes)
+
+    def set_grid_idx(self, *index):
+        set_index(self, *(order[i] for order, i in zip(orders, index, strict=True)))
+
+    with patch.multiple(InterpreterBuilder, set_grid_dim=set_grid_dim, set_grid_idx=set_grid_idx):
+        yield

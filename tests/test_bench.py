@@ -96,6 +96,26 @@ def test_only_right_contenders_get_a_time():
     assert cases[6].bytes == 64 * 256 // 32 * 18 + 5 * (256 + 64) * 4
 
 
+@pytest.mark.parametrize(
+    ("noise", "ours", "expected"),
+    [
+        (0, False, ("timed", False)),
+        (1e-3, False, ("timed", True)),
+        (1e-3, True, ("wrong", False)),
+        (0.1, False, ("wrong", False)),
+    ],
+)
+def test_our_bound_binds_only_us_and_a_gross_error_anyone(noise, ours, expected):
+    def rough(x, w):
+        return (y := dense(x, w)) * (1 + noise * torch.randn_like(y))
+
+    first, _ = run([bench.Contender.of(rough, ours=ours)])
+    assert (first.status, first.over_bound) == expected
+    if first.over_bound:
+        assert first.nmse == pytest.approx(noise**2, rel=0.5)
+        assert "the bound is 1e-08" in first.reason
+
+
 def test_a_cold_weight_is_not_read_again_until_the_caches_are_flushed():
     reads, y = [], {}
 

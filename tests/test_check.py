@@ -243,6 +243,43 @@ def test_a_triton_kernel_is_checked_without_a_gpu_and_never_timed(tmp_path, monk
     assert race.to_dataframe().status.tolist() == ["skipped"]
 
 
+AUTOTUNED = """
+import torch, triton, triton.language as tl
+
+configs = [triton.Config({"BLOCK": 64, "FAULT": fault}) for fault in FAULTS]
+unpruned = lambda configs, *_, **__: [c for c in configs if c.kwargs["FAULT"] != "pruned"]
+
+@triton.autotune(configs, key=["K"], prune_configs_by={"early_config_prune": unpruned})
+@triton.jit
+def kernel(x, w, y, N, K, BLOCK: tl.constexpr, FAULT: tl.constexpr):
+    tl.static_assert(FAULT != "refused")
+    rows, acc = tl.program_id(1) * 512 + tl.arange(0, 512), tl.zeros((512,), tl.float32)
+    for k in range(0, K, BLOCK):
+        ks = k + tl.arange(0, BLOCK)[None, :]
+        values = tl.load(w + rows[:, None] * K + ks, (rows[:, None] < N) & (ks < K), 0)
+        acc += tl.sum(values * tl.load(x + tl.program_id(0) * K + ks, ks < K, 0), 1)
+    tl.store(y + tl.program_id(0) * N + rows, acc * (1 + (FAULT != "")), rows < N)
+
+def mine(x, w):
+    y = x.new_empty(len(x), w.shape[0])
+    kernel[len(x), triton.cdiv(w.shape[0], 512)](x.contiguous(), w.dequantize(), y, *w.shape)
+    return y
+"""
+
+
+@pytest.mark.parametrize(
+    "faults", [("", "doubles"), ("", "", "doubles"), ("refused", "", "pruned")], ids="-".join
+)
+def test_every_config_that_an_autotuner_may_choose_is_checked(tmp_path, monkeypatch, faults):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    (file := tmp_path / "tuned.py").write_text(f"FAULTS = {faults}\n{AUTOTUNED}")
+    options = {"device": "cpu", "dtypes": "float32", "only": hazards.PLAIN}
+    result = qk.check(f"{file}::mine", "q4_0", **options)
+    assert result.passed == ("doubles" not in faults), result
+    assert ("FAULT: doubles" in repr(result)) == ("doubles" in faults)
+
+
 def test_the_peers_report_survives_a_crash(tmp_path, monkeypatch):
     (file := tmp_path / "crash.py").write_text(
         "import os\ndef crashes(x, w):\n return x @ w.dequantize().T if len(x) else os._exit(1)"

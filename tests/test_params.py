@@ -16,6 +16,7 @@ from qkernels.bench.machine import describe
 from qkernels.runner.cli import app
 from qkernels.runner.jobs import plan
 from qkernels.runner.study import Study, several_studies, study_names
+from qkernels.runner.yaml import parse_settings
 
 FILE = "params/bit_scaling.yaml"
 
@@ -59,6 +60,11 @@ def refusal(*arguments):
         ("name: ../up", "name: .*cannot name a folder"),
         ("rounds: 3\nrounds: 4", "line 2: found duplicate key"),
         ("shapes: [64x256\nrounds: 4", "line 2: "),
+        ("m: 2,048", "line 1: 2,048 is ambiguous; write 2048"),
+        ("m: [1, 2,048]", "line 1: 2,048 is ambiguous"),
+        ("m: [2,048]", "line 1: 2,048 is ambiguous"),
+        ("shapes: [4,096x4,096]", "line 1: .* is ambiguous"),
+        ("profiles: {paper: {m: [1, 16,384]}}", "line 1: 16,384 is ambiguous"),
         ("- 64x256", "top level: expected"),
     ],
 )
@@ -74,6 +80,8 @@ def test_refused_with_file_key_and_cause(project, content, message):
         (["--study", "bit-scaling"], "unknown study; the nearest are bit_scaling"),
         (["--profile", "quik"], "unknown profile; the nearest are quick"),
         (["--shapes", "64x100"], "command line: shapes: K=100"),
+        (["--set", "m: 2,048"], "2,048 is ambiguous"),
+        (["--set", "seed=1"], "write each setting as 'name: value'"),
         (["--set", "sead: 1"], "command line: sead: unknown parameter"),
     ],
 )
@@ -111,6 +119,36 @@ def test_files_as_people_type_them_give_the_same_jobs(project, content):
     clean = [job.parameters for job in jobs(project)]
     (project / FILE).write_bytes(content)
     assert [job.parameters for job in jobs(project)] == clean
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("m: 1,16", {"m": [1, 16]}),
+        ("m: 1, 16, seed: 3", {"m": [1, 16], "seed": 3}),
+        ("m: [1,128,512]", {"m": [1, 128, 512]}),
+        ("shapes: 64x256,128x256", {"shapes": ["64x256", "128x256"]}),
+        ("cache: Hot, Seed: 3", {"cache": "hot", "seed": 3}),
+        ("threads: 1,All, device: CPU", {"threads": [1, "all"]}),
+        ("contenders: GGML, Dot", {"contenders": ["ggml", "dot"]}),
+    ],
+)
+def test_settings_as_people_type_them_give_the_same_jobs(project, typed, clean):
+    files = [job.file for job in jobs(project, **clean)]
+    assert [job.file for job in jobs(project, **parse_settings(typed, ""))] == files
+    assert [job.file for job in jobs(project)] != files or "threads" in clean
+
+
+@pytest.mark.parametrize("name", ["fusion.yml", "fusion.YAML", "fusion.yaml.txt"])
+def test_a_params_file_is_found_by_any_usual_name_and_litter_is_not(project, name):
+    names = study_names(project)
+    Path("params/._fusion.yaml").write_bytes(b"\0\5\26\7")
+    Path("params/fusion.yaml~").touch()
+    Path("params/fusion.yaml").rename(f"params/{name}")
+    assert study_names(project) == names
+    assert "fusion" in CliRunner().invoke(app, ["figures", "--dry-run", "--study=fusion"]).stdout
+    Path("params/fusion.yaml").touch()
+    assert re.search("both fusion.* and fusion.* are there", refusal("--study", "fusion"))
 
 
 def test_profiles(project):

@@ -1,5 +1,6 @@
 """`qk.regressions`, on made-up samples, and on real revisions that differ a hundredfold."""
 
+import re
 import shutil
 import subprocess
 from dataclasses import replace
@@ -56,6 +57,24 @@ def test_a_rival_of_the_same_speed_takes_the_drift_out():
     before = run(rng, 1, 1.1)
     assert verdict(before, run(rng, 1.3, 1.43)) == ("same", True)
     assert verdict(before, run(rng, 0.92, 0.88)) == ("slower", False)
+
+
+def test_the_times_own_change_is_shown_beside_the_drift():
+    rng = np.random.default_rng(0)
+    old, new = (table_of([run(rng, *ms, noise=1e-9)], "box") for ms in [(11, 11), (2, 0.4)])
+    found = qk.regressions(old, new)
+    (line,) = (line for line in repr(found).splitlines() if line.split()[0] == "dot")
+    assert re.search(r"11000.0 +2000.0 +-82% +\+400% .* inconclusive .*drifted.*ggml.* -96%", line)
+    assert found.passed
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [({"disturbed": True}, ("inconclusive", True)), ({"over_bound": True}, ("broken", False))],
+)
+def test_a_marked_case_is_not_judged_by_its_time(change, expected):
+    rng = np.random.default_rng(0)
+    assert verdict(run(rng), run(rng, 3, **change)) == expected
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ def test_the_rival_is_the_fastest_vector_peer_on_the_same_work(place):
         case("ggml", 3),
         case("ggml-repack", 2),
         case("other format", 1.5, "q4_k"),
-        case("scalar", 0.1, scalar=True),
-        case("not rounding", 0.1, activations="exact"),
+        case("scalar", 0.9, scalar=True),
+        case("not rounding", 0.9, activations="exact"),
         case("more threads", 0.1, threads=2),
     ]
     results.save(measurement(case("dot", 1), case("lut", 3, "int4g128"), *peers), place)
@@ -69,26 +69,22 @@ def test_the_rival_is_the_fastest_vector_peer_on_the_same_work(place):
     )
 
 
-def test_a_lesser_run_replaces_nothing_and_an_equal_one_does(place):
-    results.save(measurement(case("dot", 1, rounds=12), case("ggml", 2, rounds=12)), place)
-    results.save(measurement(case("dot", 5), case("ggml", 5)), place)
-    results.save(measurement(case("dot", 7), shape="8x32"), place)
-    assert table_of(place).ms.tolist() == [1, 2, 7]
-    results.save(
-        measurement(case("dot", 3, rounds=12), case("ggml", 0, rounds=0, status="skipped")), place
-    )
-    assert sorted(table_of(place).ms) == [2, 3, 7]
-    results.save(measurement(case("dot", 4, rounds=12), case("ggml", 6, rounds=12)), place)
-    assert sorted(table_of(place).ms) == [4, 6, 7]
-    assert len(store.read(place / "results.json")) == 2
+def test_the_latest_is_shown_and_a_fuller_record_is_kept_until_one_covers_it(place):
+    def save(rounds, **times):
+        results.save(measurement(*(case(c, ms, rounds=rounds) for c, ms in times.items())), place)
+        return sorted(table_of(place).ms), len(store.read(place / "results.json"))
+
+    assert save(12, dot=1, ggml=2) == ([1, 2], 1)
+    assert save(6, dot=5, ggml=7) == ([5, 7], 2)
+    assert save(12, dot=3) == ([3, 7], 3)
+    assert save(12, dot=4, ggml=6) == ([4, 6], 1)
 
 
-def test_figures_follow_the_latest_code_and_the_fuller_run_is_kept(place, monkeypatch):
-    results.save(measurement(case("dot", 1, rounds=12)), place)
-    monkeypatch.setattr(store, "source_hash", lambda: "edited")
-    results.save(measurement(case("dot", 2)), place)
-    assert table_of(place).ms.tolist() == [2]
-    assert len(store.read(place / "results.json")) == 2
+@pytest.mark.parametrize("status", ["wrong", "failed"])
+def test_a_kernel_that_has_broken_loses_its_time(place, status):
+    results.save(measurement(case("mine", 1, rounds=12, guest=True)), place)
+    results.save(measurement(case("mine", 0, rounds=0, guest=True, status=status)), place)
+    assert table_of(place).status.tolist() == [status]
 
 
 def test_writers_at_once_lose_nothing(place):

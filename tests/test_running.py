@@ -23,6 +23,7 @@ from tqdm import tqdm
 from qkernels import results
 from qkernels.bench.machine import Machine, describe
 from qkernels.results import store
+from qkernels.results.records import Record
 from qkernels.runner import jobs, running
 from qkernels.runner.study import Study
 
@@ -177,8 +178,8 @@ def test_an_unreadable_file_costs_only_its_own_study(project, command, content):
 
 
 def test_merging_takes_each_record_past_only_its_own_subject(tmp_path, monkeypatch):
-    calls, covers = [], store.Record.covers
-    monkeypatch.setattr(store.Record, "covers", lambda a, b: calls.append(1) or covers(a, b))
+    calls, covers = [], Record.covers
+    monkeypatch.setattr(Record, "covers", lambda a, b: calls.append(1) or covers(a, b))
     many = [replace(measurement(case("dot", 1)), shape=str(n)) for n in range(500)]
     results.save(many, tmp_path)
     results.save(many, tmp_path)

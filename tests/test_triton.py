@@ -1,10 +1,11 @@
 """What is particular to the Triton kernels: their tilings, and the tuner. On a GPU, if any."""
 
-import contextlib
 import json
+from functools import partial
 
 import pytest
 import torch
+from interpreter import programs_shuffled
 from numerics import DTYPES, assert_within_bound, multiply, nmse, packed
 
 import qkernels as qk
@@ -16,6 +17,8 @@ from qkernels.kernels.gpu import configs, tuning
 
 pytest.importorskip("triton")
 
+import triton
+import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
 from qkernels.kernels.gpu import launch
@@ -36,18 +39,22 @@ def own_table(tmp_path, monkeypatch):
     launch.forget_plans()
 
 
-@pytest.mark.parametrize(("m", "index"), [(m, i) for m in (2, 7, 30, 260) for i in range(3)])
-def test_every_tiling_that_the_tuner_may_choose(weight, m, index):
+@pytest.mark.parametrize("m", [2, 7, 30, 260])
+def test_every_tiling_that_the_tuner_may_choose(weight, m):
     w, x = weight((136, 288), "q4_0"), torch.randn(m, 288).bfloat16()
     problem, _ = problem_of(w.format, x.dtype, m, w.shape)
-    tried = configs.candidates(problem, configs.gpu_of(w.device))
-    tried += [config._replace(splits=2 + index) for config in tried[:3] if config.block_m]
-    for config in [config for config in tried if config.stages in (1, 3) or config.splits > 1][
-        index::3
-    ]:
+    tried, unfit = configs.candidates(problem, configs.gpu_of(w.device)), []
+    tried += [config._replace(splits=2 + i) for i, config in enumerate(tried[:3])]
+    if not w.data.is_cuda:  # the interpreter has no pipeline, so stages change nothing
+        tried = list(dict.fromkeys(config._replace(stages=3) for config in tried))
+    for config in tried:
         plan = launch.Plan(w.layout, problem, config, w.device)
-        with contextlib.suppress(OutOfResources):
+        try:
             assert_within_bound(plan(x.to(w.device), w.data).cpu(), x, w)
+        except OutOfResources:  # the tuner passes over those
+            unfit.append(config)
+    assert tried[0] not in unfit
+    assert len(unfit) <= w.data.is_cuda * len(tried) // 2, unfit
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_1", "q6_k", "affine4g64:float32", "mxfp8"])
@@ -70,11 +77,38 @@ def test_the_gradient(weight, name, dtype):
     )
 
 
+def repeats(call):
+    """Whether it gives the same bits in whatever order its programs run."""
+    with programs_shuffled():
+        first = call()
+        return all(torch.equal(call(), first) for _ in range(100 if first.is_cuda else 2))
+
+
 @pytest.mark.parametrize("m", [1, 40])
 def test_the_same_bits_every_time(weight, m):
-    w, x = weight((64, 2048)), torch.randn(m, 2048).half()
-    first = multiply(x, w)
-    assert all(torch.equal(multiply(x, w), first) for _ in range(100 if w.data.is_cuda else 2))
+    w = weight((64, 2048))
+    x, (problem, _) = (
+        torch.randn(m, 2048).to(w.device),
+        problem_of(w.format, torch.float, m, w.shape),
+    )
+    config = configs.default(problem, configs.gpu_of(w.device))._replace(splits=4)
+    assert repeats(partial(launch.Plan(w.layout, problem, config, w.device), x, w.data))
+
+
+@triton.jit
+def _add_up(values, total):
+    tl.atomic_add(total, tl.load(values + tl.program_id(0)))
+
+
+def test_a_sum_by_atomics_would_not_pass_as_repeatable(weight):
+    values = (torch.randn(4096 if torch.cuda.is_available() else 200) * 3).exp()
+    values = values.to(weight((32, 128)).device)
+
+    def summed():
+        _add_up[len(values),](values, total := values.new_zeros(1))
+        return total
+
+    assert not repeats(summed)
 
 
 @pytest.mark.parametrize("shape", [(256, 256), (4, 256, 256)])

@@ -82,3 +82,7 @@ class Case:
     """Bytes a second that probes usually read in the same rounds, if there were any."""
     guest: bool = False
     """Whether it is a user's own kernel: neither ours nor a peer."""
+    over_bound: bool = False
+    """Whether its error is above qkernels' own bound, as `reason` then says, but not gross."""
+    disturbed: bool = False
+    """Whether a busy machine spoilt half its rounds or more, even when they were run again."""

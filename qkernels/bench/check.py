@@ -15,6 +15,8 @@ FLOAT32_NMSE = 1e-8
 HALF_RMS_RATIO = 2
 STRAY = 0.1
 """No output may be off by this share of its usual size: pooling would hide one among thousands."""
+GROSS_NMSE = 1e-3
+"""A tenth of what quantizing to four bits loses. No way of rounding or summing explains more."""
 
 
 class Wrong(Exception):
@@ -54,6 +56,13 @@ class Reference:
 
     def judge(self, y: Tensor, activations: str) -> float:
         """The NMSE of results for the first len(y) tokens. Raises Wrong if it is out of bounds."""
+        nmse, excess = self.error(y, activations)
+        if excess:
+            raise Wrong(excess)
+        return nmse
+
+    def error(self, y: Tensor, activations: str) -> tuple[float, str]:
+        """The NMSE, and how it misses our bound, if it does. Only a gross error raises Wrong."""
         y = y.flatten(0, -2)
         expected, usual = self.y[: len(y)], self.usual[self.experts[: len(y)]]
         if not y.isfinite().all():
@@ -69,12 +78,14 @@ class Reference:
             rows = math.ceil(MIN_OUTPUTS / y.shape[1])
             parts = (t.tensor_split(max(1, len(y) // rows)) for t in (error, expected))
             worst, bound = max(map(_ratio, *parts)), FLOAT32_NMSE
-        if worst > bound:
-            raise Wrong(f"NMSE is {worst:.2g}, and the bound is {bound:.2g}")
-        strays = (error > STRAY * usual + 1e-6 * usual.mean()).nonzero()
+        excess = f"NMSE is {worst:.3g}, and the bound is {bound:.3g}" if worst > bound else ""
+        if excess and worst > GROSS_NMSE:
+            raise Wrong(excess)
+        share = max(STRAY, 8 * math.sqrt(nmse)) if excess else STRAY
+        strays = (error > share * usual + 1e-6 * usual.mean()).nonzero()
         if len(strays):
             raise Wrong(f"{len(strays)} outputs are far off, the first at {strays[0].tolist()}")
-        return nmse
+        return nmse, excess
 
 
 def _ratio(error: Tensor, expected: Tensor) -> float:

@@ -57,10 +57,8 @@ def name_of(spec: str) -> str:
     return spec.rpartition(SEPARATOR)[2].strip()
 
 
-def fingerprint(spec: str, root: Path) -> str:
-    """Changes with the file, and with those beside it that it imports."""
-    path, _ = _parts(spec, root)
-    return hashlib.sha256(b"".join(map(Path.read_bytes, _module(path)[1]))).hexdigest()
+def file_of(spec: str, root: Path) -> Path:
+    return _parts(spec, root)[0]
 
 
 @contextmanager

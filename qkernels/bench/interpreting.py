@@ -3,6 +3,7 @@
 Triton itself decides that for good when a kernel is defined. These decide it for a while.
 """
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,12 +20,10 @@ class Launches:
     """What has happened so far."""
 
     interpreted: bool = False
-    untuned: bool = False
-    """Whether an autotuner was given its first config, since there is nothing to time."""
 
 
 @contextmanager
-def _replacing(**kinds: dict[str, Callable[..., Any]]) -> Iterator[None]:
+def replacing(**kinds: dict[str, Callable[..., Any]]) -> Iterator[None]:
     """Methods of Triton's classes, by the names of both."""
     with ExitStack() as stack:
         if find_spec("triton"):
@@ -42,10 +41,21 @@ def refusing_triton() -> Iterator[None]:
     def run(*_: Any, **__: Any) -> None:
         raise Unsupported("a Triton kernel is timed only on a GPU; qk.check interprets it here")
 
-    with _replacing(
+    with replacing(
         Autotuner={"run": run}, JITFunction={"run": run}, InterpretedFunction={"run": run}
     ):
         yield
+
+
+class StaticAssertion(Exception):
+    """A `tl.static_assert` failed, so on a GPU the kernel would not have compiled."""
+
+
+def _is_static_assertion(error: BaseException) -> bool:
+    while error.__cause__:
+        error = error.__cause__
+    frames = traceback.extract_tb(error.__traceback__)
+    return isinstance(error, AssertionError) and "static_assert" in frames[-1].name
 
 
 @contextmanager
@@ -69,6 +79,8 @@ def interpreting() -> Iterator[Launches]:
                 if not warmup:
                     launch(*arguments, **options)
             except Exception as error:
+                if _is_static_assertion(error):
+                    raise StaticAssertion(str(error.__cause__)) from None
                 if isinstance(error.__cause__, NotImplementedError):
                     raise Unsupported(
                         f"Triton's interpreter cannot run it: {error.__cause__}"
@@ -91,13 +103,8 @@ def interpreting() -> Iterator[Launches]:
         """For `x.sum()`."""
         return kernel if tensor is None else partial(call, kernel, tensor)
 
-    def untimed(*_: Any, **__: Any) -> list[float]:
-        launches.untuned = True
-        return [0.0]
-
     both = {"run": run, "__call__": call}
-    with _replacing(
-        Autotuner={"_bench": untimed},
+    with replacing(
         JITFunction=both | {"__get__": bound},
         InterpretedFunction=both,
     ):

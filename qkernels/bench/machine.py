@@ -19,9 +19,9 @@ from slugify import slugify
 
 from qkernels.codegen.isa import host_isa
 
-_PACKAGES = (
+PACKAGES = (
     *("qkernels", "torch", "numpy", "llvmlite", "triton", "transformers", "llama-cpp-python"),
-    *("onnxruntime", "bitsandbytes", "gemlite", "humming-kernels"),
+    *("onnxruntime", "bitsandbytes", "gemlite", "humming-kernels", "vllm"),
 )
 
 
@@ -111,7 +111,7 @@ def check_fits(need: float, device: str, what: str) -> None:
 
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "system": platform.system()}
-    for package in _PACKAGES:
+    for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from qkernels.bench.cases import Case, Entry, Settings
-from qkernels.bench.check import MIN_OUTPUTS, Reference
+from qkernels.bench.check import MIN_OUTPUTS, Reference, Wrong
 from qkernels.bench.entrant import Entrant, Input
 from qkernels.bench.limits import Limits, Prober
 from qkernels.bench.machine import describe
 from qkernels.bench.memory import peak_bytes
 from qkernels.bench.sharing import using
-from qkernels.bench.stopwatch import Lane, interleave, short
+from qkernels.bench.stopwatch import Lane, calmest_rounds, is_disturbed, short, taken
 from qkernels.bench.workload import Workload
 from qkernels.formats import Format
 from qkernels.weight import QuantizedWeight
@@ -94,14 +94,17 @@ def _heat(
 ) -> list[Case]:
     """All entries at one M and one number of threads."""
     lanes: dict[int, tuple[Lane, Input]] = {}
-    results, facts = {}, [dict[str, Any]() for _ in heat]
+    results, excesses, facts = {}, {}, [dict[str, Any]() for _ in heat]
     for i, entrant in enumerate(heat):
         if not entrant.out:
             entry, inputs = entrant.entry, course.inputs(entrant.entry, m)
             reference = course.problem(entry.format, entry.dtype)[2]
             with entrant.guarded():
                 y = entrant.results(inputs, course.workload.n)
-                facts[i]["nmse"] = short(reference.judge(y, entry.contender.activations))
+                nmse, excess = reference.error(y, entry.contender.activations)
+                if excess and entry.contender.ours:  # the bound is our promise, and nobody else's
+                    raise Wrong(excess)
+                facts[i]["nmse"], excesses[i] = short(nmse), excess
                 if settings.memory:
                     facts[i]["peak_bytes"] = peak_bytes(entrant.calls(inputs[0])[0], inputs[0].x)
                 lanes[i] = entrant.lane(inputs[0]), inputs[0]
@@ -112,7 +115,8 @@ def _heat(
         partial(heat[i].turn, lane) for i, (lane, _) in lanes.items()
     ]
     turns += [prober.turn(threads)] if prober else []
-    interleave(turns, settings.rounds if m == 1 else settings.batch_rounds)
+    rounds = settings.rounds if m == 1 else settings.batch_rounds
+    kept = calmest_rounds(turns, rounds, [lane for lane, _ in lanes.values()])
 
     cases = []
     for i, entrant in enumerate(heat):
@@ -121,10 +125,13 @@ def _heat(
             products = entrant.products(given)
             facts[i] |= {
                 "bytes": course.bytes(entrant, given),
-                "bandwidth": short(median(prober.reads)) if prober else 0,
+                "bandwidth": short(median(taken(prober.reads, kept))) if prober else 0,
                 "detail": detail(given.x) if callable(detail) else detail,
-                "samples": [short(sample / products) for sample in lane.samples],
-                "eager_samples": list(map(short, lane.eager_samples)),
+                "samples": [short(sample / products) for sample in taken(lane.samples, kept)],
+                "eager_samples": list(map(short, taken(lane.eager_samples, kept))),
+                "disturbed": is_disturbed(lane, kept),
+                "over_bound": bool(excesses[i]),
+                "reason": excesses[i],
             }
         cases.append(replace(entrant.case(m, threads), **facts[i]))
         if entrant.out and entrant.out[0] == "wrong":  # another M may run another kernel

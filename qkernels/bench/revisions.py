@@ -18,7 +18,7 @@ def rename_package(tree: Path) -> None:
     """Give a copy of the source a package and torch ops of its own, named after its folder."""
     if (tree / _PACKAGE).is_dir():
         folder = (tree / _PACKAGE).rename(tree / _name(tree))
-        for file in folder.rglob("*.py"):
+        for file in folder.rglob("[!.]*.py"):
             uses = rf"\b{_PACKAGE}(?=\.\w|::| import)|(?<=import ){_PACKAGE}\b"
             file.write_text(re.sub(uses, folder.name, file.read_text("utf-8")), "utf-8")
 

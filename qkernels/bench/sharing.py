@@ -1,13 +1,49 @@
-"""Several processes on one GPU: they prepare side by side, and each times alone."""
+"""Several processes on one device. On a GPU they prepare side by side, and each times alone."""
 
+import hashlib
+import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from tempfile import gettempdir
 from typing import IO
 
 import torch
+from filelock import FileLock, Timeout
 
 from qkernels.codegen.jit import cache_folder
+
+CPU_HELD = "QKERNELS_CPU_HELD"
+"""Set for a notebook's kernel whose runner holds the CPU on its behalf."""
+_thread = threading.local()
+
+
+def holds_cpu() -> bool:
+    return getattr(_thread, "holds", False) or CPU_HELD in os.environ
+
+
+@contextmanager
+def alone_on(device: str) -> Iterator[None]:
+    """Waits for this user's other runs to leave the CPU. A GPU's races take turns by `using`."""
+    if device != "cpu" or holds_cpu():
+        yield
+        return
+    user = hashlib.sha256(bytes(Path.home())).hexdigest()[:12]
+    lock = FileLock(Path(gettempdir(), f"qkernels-{user}.lock"))
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        print("Waiting for another qkernels run to leave the CPU.", file=sys.stderr, flush=True)
+        lock.acquire()
+    try:
+        _thread.holds = True
+        yield
+    finally:
+        _thread.holds = False
+        lock.release()
 
 
 @cache

@@ -24,6 +24,7 @@ from qkernels.bench.machine import Machine, check_fits, describe, versions
 from qkernels.bench.models.facts import ModelFacts
 from qkernels.bench.preparing import prepare_triton
 from qkernels.bench.race import Watch, race
+from qkernels.bench.sharing import alone_on
 from qkernels.bench.stopwatch import torch_threads
 from qkernels.bench.waits import Wait
 from qkernels.bench.workload import Workload
@@ -185,15 +186,16 @@ def measure(
     settings = Settings(device, per_m, rounds, batch_rounds, cache, seed, memory=memory)
     races, best = [], dict[int, Limits]()
     probed = set()
-    for (bits, _), field in groupby(chosen, key=heat):
-        own = replace(settings, probe=bits not in probed)
-        run = partial(_supervised, timeout=timeout) if isolated else _here
-        cases, limits = run(list(field), workload, own)
-        probed.add(bits)
-        races.append(cases)
-        best |= {new.threads: new.best(best.get(new.threads, new)) for new in limits}
+    with alone_on(device):
+        for (bits, _), field in groupby(chosen, key=heat):
+            own = replace(settings, probe=bits not in probed)
+            run = partial(_supervised, timeout=timeout) if isolated else _here
+            cases, limits = run(list(field), workload, own)
+            probed.add(bits)
+            races.append(cases)
+            best |= {new.threads: new.best(best.get(new.threads, new)) for new in limits}
+        found = (list(best.values()), races, conversions(workload, survey, seed) if survey else ())
     weight = (workload.label, workload.n, workload.k, workload.origin())
-    found = (list(best.values()), races, conversions(workload, survey, seed) if survey else ())
     return Measurement(
         machine, versions(), *weight, cache, seed, *found, workload.experts, workload.topk
     )

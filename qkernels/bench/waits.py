@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from statistics import median
 from tempfile import TemporaryDirectory
 
+from qkernels.bench.sharing import alone_on
+
 _PROGRAM = """
 import json, sys, time, torch
 start = time.perf_counter()
@@ -29,6 +31,7 @@ class Wait:
     seconds: float
 
 
+@alone_on("cpu")
 def waits(formats: Iterable[str]) -> tuple[Wait, ...]:
     """Each format has two new processes, so that none finds another's code."""
     found, imports = [], []

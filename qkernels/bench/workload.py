@@ -28,7 +28,7 @@ def quantized(dense: Tensor, fmt: Format) -> QuantizedWeight:
 def origin_of(model: Path, name: str) -> str:
     """Tells models apart without saying where they lie: a name, and a hash of their files' ends."""
     digest = hashlib.sha256()
-    inside = (file for kind in ("safetensors", "gguf") for file in model.glob(f"*.{kind}"))
+    inside = (file for kind in ("safetensors", "gguf") for file in model.glob(f"[!.]*.{kind}"))
     for path in sorted(inside) if model.is_dir() else [model]:
         with path.open("rb") as file:
             digest.update(file.read(2**20))

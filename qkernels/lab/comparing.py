@@ -54,24 +54,24 @@ class Comparison:
         return plots.by_shape(self._table.assign(panel=self._table.format), "us", **style)
 
     def _findings(self) -> list[str]:
-        found = []
+        found: list[str] = []
         for name, rows in self._table[self._table.contender.isin(self.given)].groupby("contender"):
+            found += filter(None, [plots.standing(rows, str(name))])
             if len(raced := rows.dropna(subset="speedup")):
                 verdicts = ", ".join(f"{v} in {n}" for v, n in raced.verdict.value_counts().items())
-                mean, rivals = (
-                    results.geometric_mean(raced.speedup),
-                    ", ".join(raced.rival.unique()),
-                )
-                lead = f"{name} is {mean:.3g}x as fast as the fastest rival ({rivals})"
-                found.append(f"{lead}: {verdicts} of {len(raced)} cases.")
+                found.append(f"Against that peer it is {verdicts} of {len(raced)} cases.")
+            found += plots.left_out(rows)
+            found += [f"{name}: {why}." for why in rows.reason[rows.over_bound][:1]]
             lost = rows[rows.status != "timed"].drop_duplicates("status")
             found += [f"{name}: {row.status}: {row.reason}." for row in lost.itertuples()]
+        if busy := self._table.disturbed.sum():
+            found.append(f"A busy machine disturbed {busy} cases, which have no speedup.")
         return found
 
     def _times(self) -> pd.DataFrame:
         timed = self._table.query("status == 'timed'").sort_values("ms")
         timed = timed.sort_values(["shape", "format", "m"], kind="stable")
-        ours = results.against(timed, timed[timed.ours].contender.unique().tolist() or [""])
+        ours = results.against(self._table, [*timed[timed.ours].contender.unique(), ""])
         case = ["race", "m", "contender"]
         ratios = {
             tuple(row[case]): f"{row.speedup:.3g}x ({row.low:.3g} to {row.high:.3g}), {row.verdict}"
@@ -85,6 +85,7 @@ class Comparison:
                     ratios.get(tuple(key), "") for key in timed[case].to_numpy()
                 ],
                 "NMSE": timed.nmse.map("{:.0e}".format),
+                "caveat": plots.caveats(timed).caveat.reindex(timed.index, fill_value=""),
             }
         )
 

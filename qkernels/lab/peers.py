@@ -18,6 +18,7 @@ from qkernels.bench.machine import describe, versions
 from qkernels.bench.registry import CONTENDERS, PEERS
 from qkernels.bench.supervisor import submit
 from qkernels.lab.checking import FAILED, NOT_RUN, PASSED, Conformance, check
+from qkernels.privacy import anonymous
 from qkernels.runner.reports.page import write_page
 
 FORMATS = ("q4_0", "q4_1", "q4_k", "q6_k", "q8_0", "tq2_0", "mxfp4", "nf4", "uint4g128")
@@ -66,6 +67,7 @@ def publish(device: str, place: Path) -> Path:
                 FAILED in result.results.values()
             )
     table = pd.DataFrame(rows)
+    table["note"] = table.note.map(anonymous)
     failed = table[table.result == FAILED]
     found = failed.groupby(["kernel", "hazard"], sort=False).agg(
         formats=("format", ", ".join), example=("note", "first")

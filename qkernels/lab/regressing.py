@@ -11,7 +11,7 @@ import pandas as pd
 from qkernels import plots
 from qkernels.lab.comparing import Comparison
 from qkernels.results import changes
-from qkernels.results.changes import BROKEN, SLOWER, THRESHOLD
+from qkernels.results.changes import BROKEN, DRIFT, SLOWER, THRESHOLD
 from qkernels.results.table import stored
 from qkernels.runner.revisions import race_revisions
 
@@ -47,7 +47,14 @@ class Regressions:
         summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
         differing = [f"Differs: {line}" for line in self.conditions]
         gone = [f"{name} is no longer timed in any case." for name in self.gone]
-        return [*differing, *gone, f"Cases, without peers: {summary or 'none'}."]
+        drifted = self.cases[~self.cases.peer].note.str.startswith(DRIFT).sum()
+        drift = f"In {drifted} cases {DRIFT}: a rival's time changed though its code did not."
+        return [
+            *differing,
+            *gone,
+            *[drift] * bool(drifted),
+            f"Cases, without peers: {summary or 'none'}.",
+        ]
 
     def _shown(self) -> pd.DataFrame:
         cases = self.cases.sort_values(
@@ -63,7 +70,8 @@ class Regressions:
                 f"{side} \N{MICRO SIGN}s": text(1e3 * cases[f"{side}_ms"], "{:.1f}")
                 for side in ("old", "new")
             },
-            time=text(cases.ratio - 1, "{:+.0%}"),
+            time=text(cases.new_ms / cases.old_ms - 1, "{:+.0%}"),
+            **{"net of drift": text(cases.ratio - 1, "{:+.0%}")},
             interval=[low + high for low, high in ends],
             verdict=cases.verdict,
             note=cases.note,

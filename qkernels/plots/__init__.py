@@ -11,17 +11,20 @@ from qkernels.plots.roofline import roofline
 from qkernels.plots.style import inline, save, with_threads
 from qkernels.plots.summaries import (
     cases,
+    caveats,
     conditions,
     conversions,
     findings,
     guests,
     headline,
+    left_out,
     not_timed,
     over_peers,
     particulars,
     show,
     span,
     speedups,
+    standing,
 )
 from qkernels.plots.sweep import crossover, speedup_by_tokens
 from qkernels.plots.tokens import time_by_tokens
@@ -33,6 +36,7 @@ __all__ = [
     "advice",
     "by_shape",
     "cases",
+    "caveats",
     "conditions",
     "conditions_of",
     "conversions",
@@ -43,6 +47,7 @@ __all__ = [
     "headline",
     "inline",
     "latency_by_bits",
+    "left_out",
     "not_timed",
     "over_peers",
     "particulars",
@@ -54,6 +59,7 @@ __all__ = [
     "speedup_by_share",
     "speedup_by_tokens",
     "speedups",
+    "standing",
     "targets",
     "time_against_error",
     "time_by_format",

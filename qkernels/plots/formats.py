@@ -8,10 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from qkernels.plots.frame import PLAIN, captioned
-from qkernels.plots.selection import select
+from qkernels.plots.selection import lines, select
 from qkernels.plots.style import (
     LIMIT,
-    look,
     paper_style,
     title,
 )
@@ -28,17 +27,18 @@ def frontier(cases: pd.DataFrame) -> pd.DataFrame:
 def _points(
     table: pd.DataFrame, m: int, shapes: Sequence[str] | None, contenders: Sequence[str] | None
 ) -> pd.DataFrame:
-    """The cases on the fewest threads that were timed."""
+    """The cases on the fewest threads that were timed, and cold if any were."""
     data = select(table, m, shape=shapes, contender=contenders).dropna(subset="error")
-    return data[data.threads == data.threads.min()]
+    data = data[data.threads == data.threads.min()]
+    return data[data.cache == min(data.cache, default="")]
 
 
 def _marks(ax: Axes, cases: pd.DataFrame, y: str, font_size: float) -> None:
-    for (series, scalar), points in cases.groupby(["series", "scalar"]):
-        _, colour, marker = look(series)
-        ax.hlines(points[y], points.ms_low, points.ms_high, color=colour, linewidth=0.8)
-        fill = "none" if scalar else colour
-        ax.plot(points.ms, points[y], marker, color=colour, ms=0.45 * font_size, mfc=fill)
+    for scalar, group in cases.groupby("scalar"):
+        for line, points in lines(group):
+            line |= {"linestyle": ""} | ({"fillstyle": "none"} if scalar else {})
+            ax.hlines(points[y], points.ms_low, points.ms_high, color=line["color"], linewidth=0.8)
+            ax.plot(points.ms, points[y], ms=0.45 * font_size, **line)
     ax.set(xscale="log", xlabel="ms")
     ax.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=PLAIN)
     ax.xaxis.set_minor_formatter(NullFormatter())
@@ -99,7 +99,7 @@ def time_by_format(
     formats = relative[["error", "bits_per_weight"]].median().sort_values("error")
     data = data.assign(line=data.format.map(formats.index.get_loc))
     height = (1.25 * len(formats) + 18) * font_size / 72
-    note = "Error is the median over the weights. Grey ticks: the hardware's limit for our kernel"
+    note = "Error is the median over the weights. Grey ticks: the hardware's limit"
     with paper_style(font_size):
         figure = captioned(data, names, (width, height), note, font_size)
         if data.empty:
@@ -114,7 +114,7 @@ def time_by_format(
         for ax, (shape, origin) in zip(axes, weights, strict=True):
             cases = data[(data["shape"] == shape) & (data.origin == origin)]
             _marks(ax, cases, "line", font_size)
-            limit = cases[cases.ours].groupby("line").limit_ms.min()
+            limit = cases.groupby("line").limit_ms.min()
             ax.plot(limit, limit.index, "|", color=LIMIT["color"])
             ax.set_title(title(names.get(shape, shape), int(width * 90 / font_size / len(ratios))))
     return figure

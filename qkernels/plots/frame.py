@@ -5,11 +5,25 @@ from collections.abc import Mapping
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
+from qkernels.plots.selection import line_style
 from qkernels.plots.style import legend_entry, look, ordered, with_threads
 
 PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
+
+
+def variant_entries(data: pd.DataFrame) -> list[Line2D]:
+    variants = data[data.variant != ""].drop_duplicates("variant").sort_values("pattern")
+    return [
+        Line2D([], [], label=row.variant, markersize=5, **line_style("0.4", "o", row.pattern))
+        for row in variants.itertuples()
+    ]
+
+
+def over_bound(data: pd.DataFrame, names: Mapping[str, str]) -> list[str]:
+    return [names.get(s, look(s)[0]) for s in data[data.over_bound].series.unique()]
 
 
 def captioned(
@@ -33,11 +47,17 @@ def captioned(
             else []
         ),
         *(["Hollow: a scalar fallback"] if data.scalar.any() else []),
+        *(
+            [f"Error above our bound: {', '.join(over)}"]
+            if (over := over_bound(data, names))
+            else []
+        ),
         "; ".join(data.device.unique()),
     ]
     caption = textwrap.fill(". ".join(filter(None, parts)) + ".", letters)
     figure.supxlabel(caption, fontsize=0.9 * font, color="0.25")
     handles = [legend_entry(s, names, linestyle="") for s in ordered(data.series)]
+    handles += variant_entries(data)
     across = max(1, min(len(handles), letters // 26))
     figure.legend(handles=handles, loc="outside upper center", ncols=across, frameon=False)
     return figure

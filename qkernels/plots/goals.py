@@ -73,8 +73,8 @@ def speedup_by_share(table: pd.DataFrame, **choices: Any) -> Figure:
         ax.axhline(1, color="0.2", linewidth=0.8)
         ax.axhline(2, **ROOF)
         ax.axvline(90, **ROOF)
-        ax.set(xlabel="% of read bandwidth", ylabel="speedup over the fastest peer")
-        ax.set(xlim=(0, None), ylim=(0, 1.1 * max(2, table.speedup.max())))
+        ax.set(xlabel="% of read bandwidth", ylabel="speedup over the best quantized peer")
+        ax.set(xlim=(0, None), ylim=(0, 1.1 * max([2, *table.speedup.dropna()])))
 
     note = "A point is one format on one shape. Dotted: the targets"
     return in_panels(table, draw, note, Style(**choices), columns=2, share=True)

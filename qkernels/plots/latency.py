@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 import pandas as pd
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from qkernels.plots.selection import select
+from qkernels.plots.frame import over_bound, variant_entries
+from qkernels.plots.selection import lines, select
 from qkernels.plots.style import (
     LIMIT,
     legend_entry,
@@ -48,6 +48,7 @@ def latency_by_bits(
         line, letters = font_size / 72 * 1.3, int(width * 72 / font_size / 0.56)
         caption = textwrap.fill(_caption(data, m, names), letters)
         handles = [legend_entry(s, names) for s in series]
+        handles += variant_entries(data)
         handles.append(Line2D([], [], label="hardware limit", **LIMIT))
         across = max(1, min(len(handles), letters // 24))
         text_lines = caption.count("\n") + 3 + 1.3 * math.ceil(len(handles) / across)
@@ -58,57 +59,53 @@ def latency_by_bits(
             return figure
         figure.legend(handles=handles, loc="outside upper center", ncols=across, frameon=False)
         grid = figure.subplots(len(rows), columns, squeeze=False)
-        for axes, (machine, threads, panels) in zip(grid, rows, strict=True):
+        for axes, (machine, unit, panels) in zip(grid, rows, strict=True):
             for ax, (shape, cases) in zip(axes, panels, strict=False):
                 ax.set_title(title(names.get(shape, shape), letters // columns - 6))
-                _panel(ax, cases, series, font_size)
+                _panel(ax, cases, font_size)
             for ax in axes[len(panels) :]:
                 ax.set_visible(False)
             name = textwrap.fill(names.get(machine, machine), 26)
-            axes[0].set_ylabel(f"{name}\n{with_threads('ms', threads)}")
+            axes[0].set_ylabel(f"{name}\n{unit}")
     return figure
 
 
 def _rows(
     data: pd.DataFrame, columns: int, machines: Sequence[str] | None, shapes: Sequence[str] | None
-) -> Iterator[tuple[str, int, list[tuple[str, pd.DataFrame]]]]:
-    """(machine, threads, [(shape, its cases)]). Shapes past the last column start new rows."""
+) -> Iterator[tuple[str, str, list[tuple[str, pd.DataFrame]]]]:
+    """(machine, its axis's label, [(shape, its cases)]). Further shapes start new rows."""
     weights = list(dict.fromkeys(data.weight))
     if shapes:
         weights.sort(key=lambda weight: shapes.index(weight[0]))
     for first, machine in product(
         range(0, len(weights), columns), machines or data.machine.unique()
     ):
-        for threads, cases in data[data.machine == machine].groupby("threads"):
+        for (cache, threads), cases in data[data.machine == machine].groupby(["cache", "threads"]):
+            unit = with_threads("ms" + f", {cache}" * (data.cache.nunique() > 1), threads)
             page = weights[first : first + columns]
             if cases.weight.isin(page).any():
-                yield machine, int(threads), [(w[0], cases[cases.weight.isin([w])]) for w in page]
+                yield machine, unit, [(w[0], cases[cases.weight.isin([w])]) for w in page]
 
 
-def _panel(ax: Axes, data: pd.DataFrame, series: list[str], font_size: float) -> None:
+def _panel(ax: Axes, data: pd.DataFrame, font_size: float) -> None:
     """A line joins each contender's first format of each width. Other formats are hollow."""
     widths = sorted(set(data.bits))
     data = data.assign(x=data.bits.map(widths.index))
     size = 0.55 * font_size
-    for name in series:
-        _, colour, marker = look(name)
-        points = data[data.series == name]
-        if points.empty:
-            continue
-        if name.startswith("dense"):  # it does not depend on the bits
+    for line, points in lines(data):
+        colour, marker = line["color"], line["marker"]
+        if points.series.iloc[0].startswith("dense"):  # it does not depend on the bits
             best = points.loc[points.ms.idxmin()]
             ax.axhline(best.ms, color=colour, linewidth=1.2)
             ax.axhspan(best.ms_low, best.ms_high, color=colour, alpha=0.2, linewidth=0)
             ax.plot(-0.28, best.ms, color=colour, marker=marker, markersize=0.8 * size)
             continue
-        first, others = points.drop_duplicates("x"), points[points.duplicated("x")]
-        sns.lineplot(
-            first, x="x", y="ms", ax=ax, color=colour, marker=marker, markersize=size, mew=0
-        )
+        points = points.sort_index()
+        first, others = points.drop_duplicates("x").sort_values("x"), points[points.duplicated("x")]
+        ax.plot(first.x, first.ms, markersize=size, mew=0.5, **line)
         ax.plot(others.x, others.ms, marker, color=colour, markersize=size, mfc="none")
         ax.vlines(points.x, points.ms_low, points.ms_high, color=colour, linewidth=1)
-    rounding = data[data.activations == "int8"]
-    limit = (rounding if len(rounding) else data).groupby("x").limit_ms.min()
+    limit = data.groupby("x").limit_ms.min()
     ax.plot(limit.index, limit, **LIMIT)
     ax.set(xlabel="bits", ylabel="", xlim=(-0.4, len(widths) - 0.6))
     ax.set_ylim(0, 1.08 * data.ms_high.max() if len(data) else 1)
@@ -120,7 +117,7 @@ def _panel(ax: Axes, data: pd.DataFrame, series: list[str], font_size: float) ->
 def _caption(data: pd.DataFrame, m: int, names: Mapping[str, str]) -> str:
     if data.empty:
         return f"Nothing that was timed at M={m} matches the figure's parameters."
-    point = ["machine", "weight", "threads", "series", "bits"]
+    point = ["machine", "weight", "threads", "cache", "series", "variant", "bits"]
     hollow = data[data.duplicated(point) & ~data.series.str.startswith("dense")]
     solid = data.drop(hollow.index).query("not series.str.startswith('dense')").sort_values("bits")
     users = solid.groupby("series").format.agg(lambda formats: ", ".join(formats.unique()))
@@ -136,6 +133,7 @@ def _caption(data: pd.DataFrame, m: int, names: Mapping[str, str]) -> str:
             f"{label}: {', '.join(dict.fromkeys(values))}"
             for label, values in (
                 ("Hollow", hollow.format),
+                ("Error above our bound", over_bound(data, names)),
                 ("Scalar fallback", data[data.scalar].format),
                 (
                     "Activations not rounded to int8",

@@ -9,27 +9,27 @@ from matplotlib.lines import Line2D
 
 from qkernels.plots.panels import logarithmic
 from qkernels.plots.style import paper_style
-from qkernels.plots.summaries import doubtful
 from qkernels.results import geometric_mean
 
 _OURS = ("dot", "lut", "triton", "qkernels")
 _PANELS = (
-    ("m == 1", "speedup", "One token: speedup over the fastest peer"),
-    ("m > 1", "speedup", "More tokens: speedup over the fastest peer"),
-    ("m == 1", "gb_per_s", "One token: GB/s of weights"),
+    ("m == 1", "speedup", "One token:\nspeedup over the best quantized peer"),
+    ("m > 1", "speedup", "More tokens:\nspeedup over the best quantized peer"),
+    ("m == 1", "dense_speedup", "One token:\nspeedup over dense"),
+    ("m > 1", "dense_speedup", "More tokens:\nspeedup over dense"),
+    ("m == 1", "gb_per_s", "One token:\nGB/s of weights"),
 )
 _CAPTION = (
     "qkernels with cold weights: the geometric mean of a study's cases, and their range. "
     "Machines may have run other shapes.\n"
-    "A peer counts if it takes the same activations and rounds them alike, "
-    "so on a GPU dense torch does, and llama.cpp does not."
+    "A peer counts here if it takes the same activations and rounds them alike. "
+    "On a GPU llama.cpp does not, and each study's report has it."
 )
 
 
 def across_machines(table: pd.DataFrame) -> Figure | None:
     """The table has a column `study`. Without any of our cases there is no figure."""
-    real = ~table.detail.str.endswith("interpreted") & (table.status == "timed")
-    table = table.assign(speedup=table.speedup.mask(doubtful(table)))
+    real = ~table.detail.str.endswith("interpreted") & (table.status == "timed") & ~table.disturbed
     data = table[table.contender.isin(_OURS) & real & (table.cache == "cold")]
     if data.empty:
         return None
@@ -38,9 +38,9 @@ def across_machines(table: pd.DataFrame) -> Figure | None:
     looks = [{"color": c, "marker": "os^Dv<>"[i % 7]} for i, c in enumerate(colours)]
     height = 1.3 + 0.2 * len(machines) / 3 + len(studies) * (0.12 + 0.1 * len(machines))
     with paper_style(9):
-        figure = Figure((12, height), layout="constrained")
+        figure = Figure((14, height + 0.2), layout="constrained")
         for ax, (which, value, label) in zip(
-            figure.subplots(1, 3, sharey=True), _PANELS, strict=True
+            figure.subplots(1, len(_PANELS), sharey=True), _PANELS, strict=True
         ):
             cases = data.query(which).dropna(subset=value)
             for (study, machine), values in cases.groupby(["study", "machine"])[value]:
@@ -48,7 +48,7 @@ def across_machines(table: pd.DataFrame) -> Figure | None:
                 y = studies.index(study) + 0.8 * ((number + 0.5) / len(machines) - 0.5)
                 ax.hlines(y, values.min(), values.max(), color=colours[number], linewidth=1)
                 ax.plot(geometric_mean(values), y, ms=5, **looks[number])
-            if value == "speedup":
+            if value.endswith("speedup"):
                 ax.axvline(1, color="0.2", linewidth=0.8)
             if len(cases):
                 logarithmic(ax, "x")

@@ -63,7 +63,7 @@ def _errors(ax: Axes, rows: pd.DataFrame) -> None:
         ax.plot(row.megabytes, row.mean_kl, marker, color=colour, ms=11 if name == PLAN else 4)
     places = np.log(rows.drop(PLAN, errors="ignore")[["megabytes", "mean_kl"]].clip(lower=1e-12))
     while len(places):
-        near = places.index[((places - places.iloc[0]).abs() < (0.15, 0.35)).all(axis=1)]
+        near = places.index[((places - places.iloc[0]).abs() < np.array([0.15, 0.35])).all(axis=1)]
         at = rows.megabytes[near].max(), rows.mean_kl[near].median()
         ax.annotate(", ".join(near), at, (5, 3), textcoords="offset points", size="small")
         places = places.drop(near)

@@ -1,7 +1,8 @@
 """A figure as a grid of panels, and the plainest of them: a point for each shape and contender."""
 
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,29 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from qkernels.plots.frame import PLAIN, captioned
-from qkernels.plots.selection import select
-from qkernels.plots.style import ROOF, Style, look, ordered, paper_style, with_threads
+from qkernels.plots.selection import lines, select
+from qkernels.plots.style import ROOF, Style, ordered, paper_style, with_threads
+
+CONDITIONS = ("machine", "cache", "threads")
 
 
 def conditions_of(table: pd.DataFrame) -> list[str]:
     """For each row, like "cold, 2 threads"."""
     return list(map(with_threads, table.cache, table.threads))
+
+
+def _titles(data: pd.DataFrame, style: Style, apart: Sequence[str]) -> pd.Series:
+    """Each row's panel. Rows that differ in one of the columns `apart` get panels of their own."""
+    titles = data.panel.map(lambda name: style.name(str(name)))
+    for column in apart:
+        # One shape's cases would lie on each other. Those of different shapes have other places.
+        among = [titles] if column in (*CONDITIONS, "n") else [titles, data["shape"], data.series]
+        varies = (
+            data[column].groupby(among).transform("nunique").groupby(titles).transform("max") > 1
+        )
+        text = {"threads": partial(with_threads, ""), "m": ", M={}".format, "n": ", N={}".format}
+        titles = titles.mask(varies, titles + data[column].map(text.get(column, ", {}".format)))
+    return titles
 
 
 def in_panels(
@@ -27,13 +44,14 @@ def in_panels(
     style: Style,
     columns: int = 4,
     share: bool = False,
+    apart: Sequence[str] = CONDITIONS,
 ) -> Figure:
     """`draw` fills one for each value of the table's column `panel`, which is its title."""
     data, font = (
         select(table, None, shape=style.shapes, contender=style.contenders),
         style.font_size,
     )
-    panels = list(data.groupby("panel", sort=False))
+    panels = list(data.groupby(_titles(data, style, apart), sort=False)) if len(data) else []
     columns = max(1, min(len(panels), columns, int(4 * style.width / font)))
     rows = max(1, -(-len(panels) // columns))
     height = (21 if rows > 1 else 27) * rows + 9
@@ -42,9 +60,7 @@ def in_panels(
         for index, (name, cases) in enumerate(panels):
             first = figure.axes[0] if share and index else None
             draw(ax := figure.add_subplot(rows, columns, index + 1, sharey=first), cases)
-            ax.set_title(
-                textwrap.fill(style.name(str(name)), int(style.width * 110 / font / columns))
-            )
+            ax.set_title(textwrap.fill(str(name), int(style.width * 110 / font / columns)))
             if index % columns:
                 ax.set_ylabel("")
     return figure
@@ -66,19 +82,21 @@ def by_shape(table: pd.DataFrame, value: str, columns: int = 4, **choices: Any) 
 
     def draw(ax: Axes, cases: pd.DataFrame) -> None:
         shapes, series = list(cases["shape"].unique()), ordered(cases.series)
-        for number, name in enumerate(series):
-            points, (_, colour, marker) = cases[cases.series == name], look(name)
-            x = points["shape"].map(shapes.index) + 0.7 * ((number + 0.5) / len(series) - 0.5)
+        drawn = sorted(lines(cases), key=lambda line: series.index(line[1].series.iloc[0]))
+        for number, (line, points) in enumerate(drawn):
+            x = points["shape"].map(shapes.index) + 0.7 * ((number + 0.5) / len(drawn) - 0.5)
             y, *ends = (
                 points.bytes / ms / 1e6
                 if value == "gb_per_s"
                 else ms * (1e3 if value == "us" else 1)
                 for ms in (points.ms, points.ms_low, points.ms_high)
             )
-            ax.plot(x, y, marker, color=colour, ms=0.55 * style.font_size)
-            ax.vlines(x, ends[0], ends[1], color=colour)
-        limits = cases[cases.ours & (cases.cache == "cold")].groupby("shape")
-        limit = limits.read_gb_per_s.max() if value == "gb_per_s" else limits.limit_ms.min()
+            line["linestyle"] = ""
+            ax.plot(x, y, **line, ms=0.55 * style.font_size)
+            ax.vlines(x, ends[0], ends[1], color=line["color"])
+        cold = cases[cases.cache == "cold"]
+        rates = cold[["read_gb_per_s", "gb_per_s"]].max(axis=1).groupby(cold["shape"]).max()
+        limit = rates if value == "gb_per_s" else cold.groupby("shape").limit_ms.min()
         for shape, height in (limit * (1e3 if value == "us" else 1)).items():
             at = shapes.index(shape)
             ax.plot([at - 0.45, at + 0.45], [height] * 2, **ROOF)
@@ -92,4 +110,5 @@ def by_shape(table: pd.DataFrame, value: str, columns: int = 4, **choices: Any) 
         else:
             logarithmic(ax, "y")
 
-    return in_panels(table, draw, "Dotted: the hardware's limit", style, columns)
+    apart = (*CONDITIONS, "origin", "format", "m")
+    return in_panels(table, draw, "Dotted: the hardware's limit", style, columns, apart=apart)

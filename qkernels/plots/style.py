@@ -59,6 +59,7 @@ SERIES = {  # label, colour, marker
 _GUESTS = ("#000000", "#882255", "#225522", "#663333", "#555588", "#666633", "#AA4499")
 ROOF: dict[str, Any] = {"color": "0.35", "linestyle": ":", "linewidth": 1}
 LIMIT: dict[str, Any] = ROOF | {"marker": "_"}
+LINESTYLES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 _EMBEDDED_FONTS = {"pdf.fonttype": 42}  # TrueType: publishers refuse the default, Type 3
 
 

@@ -11,7 +11,9 @@ from IPython.display import HTML
 from qkernels.atomic import write_atomically
 from qkernels.plots.style import with_threads
 from qkernels.results import geometric_mean
+from qkernels.results.speedups import PEER_FAILED
 from qkernels.results.store import FINDING
+from qkernels.results.views import notes, shown, view_of
 
 _GROUP = ["m", "threads", "contender", "dtype"]
 
@@ -24,11 +26,10 @@ def show(table: pd.DataFrame, folded: str = "") -> HTML:
 
 
 def headline(sentences: Iterable[str], place: Path) -> HTML:
-    """A report's lead. It is also stored in the study's folder, for the index."""
-    text = (
-        " ".join(sentences).replace("\n ", "\n").strip()
-        or "Nothing was timed that would answer this."
-    )
+    """A report's lead, after any notes on its run. It is also stored, for the index."""
+    text = " ".join(sentences).replace("\n ", "\n").strip()
+    caveats = notes(*shown(place)) if view_of(place) else []
+    text = "\n".join([*caveats, text or "Nothing was timed that would answer this."])
     write_atomically(place / FINDING, f"{text}\n".encode())
     lines = "<br><br>".join(map(escape, text.splitlines()))
     return HTML(f'<p class="finding"><b>{lines}</b></p>')
@@ -49,75 +50,132 @@ def _tally(words: pd.Series) -> str:
     return ", ".join(f"{w} ({n})" if len(counts) > 1 else str(w) for w, n in counts.items())
 
 
-def doubtful(table: pd.DataFrame) -> pd.Series:
-    """The cases in whose heat a peer failed the check: that peer may have been the fastest."""
-    heat = pd.MultiIndex.from_frame(table[["race", "m", "threads", "format", "dtype"]])
-    wrong = ~table.ours & ~table.guest & (table.status == "wrong")
-    return pd.Series(heat.isin(heat[wrong]), table.index)
+def _ratio(values: pd.Series, rival: str) -> str:
+    cases = f"{span(values, '{:.2f}x')} over {len(values)} cases" if len(values) > 1 else "one case"
+    return f"{geometric_mean(values):.2f}x as fast as {rival} ({cases})"
+
+
+def _over_both(rows: pd.DataFrame) -> list[str]:
+    """Two numbers, of which neither ever stands in for the other."""
+    peers, dense = rows.dropna(subset="speedup"), rows.dense_speedup.dropna()
+    found = []
+    if len(peers):
+        best = _ratio(peers.speedup, "the best peer with quantized weights")
+        found.append(f"{best}, which was {_tally(peers.rival)}")
+    return found + ([_ratio(dense, "dense")] if len(dense) else [])
+
+
+def _unlike(rows: pd.DataFrame) -> Iterator[str]:
+    """A peer that does other work is named if it rounds where we do not, or if it ever wins."""
+    raced = rows.dropna(subset="unlike_speedup")
+    for (rival, takes), cases in raced.groupby(["unlike_rival", "unlike_rival_takes"]):
+        lost = cases[cases.unlike_speedup < 1]
+        if len(lost) or ("rounds" in takes and cases.activations.eq("exact").any()):
+            losses = f", and slower in {len(lost)}: {', '.join(lost.format.unique())}"
+            ratio = _ratio(cases.unlike_speedup, f"{rival}, which takes {takes}")
+            yield ratio + losses * bool(len(lost))
+
+
+def standing(rows: pd.DataFrame, subject: str) -> str:
+    """How some cases stand against the peers and against dense, if any ran; losses included."""
+    claims = [*filter(None, [", and ".join(_over_both(rows))]), *_unlike(rows)]
+    if not claims:
+        return ""
+    alone = rows.rival.isna().all() and rows.left_out.isna().all()
+    ending = " No peer with quantized weights ran the same work." * bool(alone)
+    return f"{subject} is {'. It is '.join(claims)}.{ending}"
+
+
+def left_out(rows: pd.DataFrame) -> Iterator[str]:
+    if count := rows.left_out.eq(PEER_FAILED).sum():
+        yield f"That leaves out {count} in which a peer got no time, as it was wrong or failed."
 
 
 def over_peers(table: pd.DataFrame, ours: Collection[str]) -> Iterator[str]:
-    """A sentence for each M: some of our kernels against the best peer, losses included."""
-    raced = table.assign(doubtful=doubtful(table))[table.contender.isin(ours)].dropna(
-        subset="speedup"
-    )
-    for m, rows in raced[~raced.doubtful].groupby("m"):
-        yield (
-            f"At M={m}, qkernels is {geometric_mean(rows.speedup):.2f}x as fast as the best peer "
-            f"({span(rows.speedup, '{:.2f}x')} over {len(rows)} cases), "
-            f"which was {_tally(rows.rival)}."
-        )
-    if count := raced.doubtful.sum():
-        yield f"That leaves out {count} in which a peer missed its error bound."
+    """Sentences for each M, on some of our kernels."""
+    raced = table[table.contender.isin(ours)]
+    for m, rows in raced.groupby("m"):
+        if paragraph := standing(rows, f"At M={m}, qkernels"):
+            yield f"{paragraph}\n"
+    yield from left_out(raced)
+    if marked := set(table.contender[table.over_bound]) & set(raced.rival):
+        yield f"The error of {', '.join(sorted(marked))} is above our bound in some cases."
+
+
+def _compared(table: pd.DataFrame) -> pd.DataFrame:
+    return table.dropna(subset=["speedup", "dense_speedup", "unlike_speedup"], how="all")
 
 
 def findings(table: pd.DataFrame) -> HTML:
-    """A sentence for each of our kernels at each M and number of threads, losses included."""
+    """Sentences for each of our kernels at each M and number of threads, losses included."""
     items = []
-    for (m, threads, contender, dtype), rows in table.dropna(subset="speedup").groupby(_GROUP):
-        blocks = "the same weights" if (rows.format == rows.rival_format).all() else "as many bits"
-        verdicts = (f"{verdict} in {n}" for verdict, n in rows.verdict.value_counts().items())
-        sentence = (
-            f"is {geometric_mean(rows.speedup):.2f}x as fast as the best peer "
-            f"({', '.join(rows.rival.unique())}) on {blocks}, ranging over "
-            f"{span(rows.speedup, '{:.2f}x')}: "
-            f"{', '.join(verdicts)} of {len(rows)} cases. "
-            f"It reaches {span(rows.read_share, '{:.0%}')} of read bandwidth. "
-            f"Bound by {_tally(rows.bound)}."
-        )
-        lead = f"{with_threads(f'M={m}', threads)}: {contender} ({dtype})"
-        items.append(f"<li><b>{escape(lead)}</b> {escape(sentence)}</li>")
+    for (m, threads, contender, dtype), rows in _compared(table).groupby(_GROUP):
+        sentences, peers = [standing(rows, "It")], rows.dropna(subset="speedup")
+        if len(peers):
+            same = (peers.format == peers.rival_format).all()
+            verdicts = (f"{verdict} in {n}" for verdict, n in peers.verdict.value_counts().items())
+            blocks = "the same weights" if same else "as many bits"
+            sentences.append(
+                f"Against that peer, on {blocks}: {', '.join(verdicts)} of {len(peers)} cases."
+            )
+        sentences.append(f"It reaches {span(rows.read_share, '{:.0%}')} of read bandwidth.")
+        sentences.append(f"Bound by {_tally(rows.bound)}.")
+        lead = f"{with_threads(f'M={m}', threads)}: {contender} ({dtype})."
+        items.append(f"<li><b>{escape(lead)}</b> {escape(' '.join(sentences))}</li>")
     return HTML(f"<ul>{''.join(items)}</ul>" if items else "<p>No peer ran the same work.</p>")
+
+
+def _mean(values: pd.Series) -> str:
+    return f"{geometric_mean(values.dropna()):.2f}x" if values.notna().any() else ""
 
 
 def speedups(table: pd.DataFrame) -> pd.DataFrame:
     """Our kernels by format, over all shapes."""
-    return pd.DataFrame(
-        {
+    found = []
+    for (m, threads, contender, dtype, _, fmt), rows in _compared(table).groupby(
+        [*_GROUP, "bits", "format"]
+    ):
+        peers, unlike = (rows.dropna(subset=f"{kind}speedup") for kind in ("", "unlike_"))
+        row = {
             "case": with_threads(f"M={m}", threads),
             "kernel": f"{contender} ({dtype})",
             "format": fmt,
-            "against": ", ".join((rows.rival + " " + rows.rival_format).unique()),
-            "speedup": f"{geometric_mean(rows.speedup):.2f}x",
-            "range": span(rows.speedup, "{:.2f}"),
+            "quantized peer": ", ".join(
+                {f"{r.rival} {r.rival_format}": 0 for r in peers.itertuples()}
+            ),
+            "over that peer": _mean(peers.speedup),
+            "range": span(peers.speedup, "{:.2f}") if len(peers) else "",
+            "over dense": _mean(rows.dense_speedup),
+            "over a peer with other activations": " ".join(
+                [_mean(unlike.unlike_speedup), *unlike.unlike_rival.unique()]
+            ),
             "read bandwidth": span(rows.read_share, "{:.0%}"),
             "peak arithmetic": span(rows.arithmetic_share, "{:.0%}"),
             "bound by": _tally(rows.bound),
         }
-        for (m, threads, contender, dtype, _, fmt), rows in table.dropna(subset="speedup").groupby(
-            [*_GROUP, "bits", "format"]
-        )
-    )
+        found.append(row)
+    return pd.DataFrame(found)
+
+
+def _caveat(table: pd.DataFrame) -> pd.Series:
+    marks = pd.Series(None, table.index, object).mask(table.over_bound, "error above our bound")
+    return marks.mask(table.disturbed, "disturbed by a busy machine")
+
+
+def caveats(table: pd.DataFrame) -> pd.DataFrame:
+    """The timed cases that are marked."""
+    marked = table.assign(caveat=_caveat).dropna(subset="caveat")
+    return marked[["caveat", "contender", "format", "shape", "m", "threads", "reason"]]
 
 
 def cases(table: pd.DataFrame) -> pd.DataFrame:
     """Every timed case."""
-    timed = table[table.status == "timed"]
+    timed = table[table.status == "timed"].assign(caveat=_caveat)
     patterns = {
         **dict.fromkeys(("ms", "eager_ms", "gb_per_s", "prepare_seconds"), "{:.3g}"),
         **dict.fromkeys(("read_share", "arithmetic_share"), "{:.0%}"),
-        **dict.fromkeys(("speedup", "low", "high"), "{:.2f}"),
-        "nmse": "{:.0e}",
+        **dict.fromkeys(("speedup", "low", "high", "dense_speedup", "unlike_speedup"), "{:.2f}"),
+        "nmse": "{:.1e}",
     }
     timed = timed.assign(
         **{c: timed[c].map(p.format, na_action="ignore") for c, p in patterns.items()}
@@ -134,10 +192,11 @@ def cases(table: pd.DataFrame) -> pd.DataFrame:
             "read_share",
             "arithmetic_share",
         ),
-        *("bound", "rival", "speedup", "low", "high", "verdict", "nmse", "prepare_seconds"),
+        *("bound", "rival", "speedup", "low", "high", "verdict", "left_out", "dense_speedup"),
+        *("unlike_rival", "unlike_speedup", "nmse", "caveat", "prepare_seconds"),
     ]
-    shown = timed[columns].dropna(axis="columns", how="all").fillna("")
-    return shown.rename(columns=lambda name: name.replace("_", " "))
+    filled = timed[columns].dropna(axis="columns", how="all").fillna("")
+    return filled.rename(columns=lambda name: name.replace("_", " "))
 
 
 def conversions(table: pd.DataFrame) -> pd.DataFrame:
@@ -195,6 +254,7 @@ def particulars(table: pd.DataFrame) -> HTML:
     parts = {
         "Every case": cases,
         "Conditions": conditions,
+        **({"Timed, with a caveat": caveats} if len(caveats(table)) else {}),
         "What was not timed, and why": not_timed,
     }
     return HTML("".join(f"<h2>{name}</h2>{show(of(table)).data}" for name, of in parts.items()))

@@ -7,7 +7,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from qkernels.plots.panels import in_panels, logarithmic
+from qkernels.plots.panels import CONDITIONS, in_panels, logarithmic
+from qkernels.plots.selection import lines
 from qkernels.plots.style import LIMIT, Style, look
 
 
@@ -29,20 +30,20 @@ def speedup_by_tokens(table: pd.DataFrame, **choices: Any) -> Figure:
     style = Style(**choices)
 
     def draw(ax: Axes, cases: pd.DataFrame) -> None:
-        for series, points in cases.sort_values("m").groupby("series"):
-            _, colour, marker = look(str(series))
-            ax.plot(points.m, points.speedup, color=colour, marker=marker, ms=0.5 * style.font_size)
+        for line, points in lines(cases):
+            colour, marker = line["color"], line["marker"]
+            ax.plot(points.m, points.speedup, ms=0.5 * style.font_size, **line)
             known = points[np.isfinite(points.high)]
             ax.vlines(known.m, known.low, known.high, color=colour)
             if at := crossover(points):
                 ax.plot(
                     at, 1, marker, mfc="white", mec=colour, mew=1.5, ms=style.font_size, zorder=5
                 )
-        ideal = (cases.rival_ms / cases.limit_ms)[cases.ours].groupby(cases.m).max()
+        ideal = (cases.rival_ms / cases.limit_ms).clip(lower=cases.speedup).groupby(cases.m).max()
         ax.plot(ideal.index, ideal, **LIMIT)
         ax.axhline(1, color="0.2", linewidth=0.8)
         ax.set(xlabel="tokens", ylabel=f"speedup over {look(cases.rival.iloc[0])[0]}")
         logarithmic(ax, "x", "y")
 
     note = "Dotted: a kernel at the hardware's limit. Hollow: where each falls behind dense"
-    return in_panels(table, draw, note, style, columns=3)
+    return in_panels(table, draw, note, style, columns=3, apart=(*CONDITIONS, "origin"))

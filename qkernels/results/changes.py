@@ -12,11 +12,14 @@ from qkernels.results.store import ResultsError
 
 FASTER, SLOWER, SAME, INCONCLUSIVE, BROKEN = "faster", "slower", "same", "inconclusive", "broken"
 THRESHOLD = 0.05
+DRIFT = "the machine drifted"
 _FALSE_ALARMS = 0.05
 """For a whole comparison. Its cases share it."""
 _BETWEEN_RUNS = 0.015
 """How much a run's median varies beyond what its own samples show, after the rivals' drift."""
 _ALIKE = 1.3
+_GREAT_DRIFT = 1.5
+"""Past this the machine was in another state, and no rival can say what that did to a case."""
 _MEMORY_SHARE = 0.3
 """From this share of the read bandwidth, a case may follow the memory's drift."""
 _FEWEST = 6
@@ -67,11 +70,12 @@ def _apart(old: np.ndarray, new: np.ndarray, alpha: float) -> np.ndarray:
     return after - before + np.array([0, -reach, reach])
 
 
-def _unpaired(case: Any, heat: pd.DataFrame, alpha: float) -> np.ndarray:
+def _unpaired(case: Any, heat: pd.DataFrame, alpha: float) -> tuple[np.ndarray, str]:
     """The machine drifts between runs. A rival whose code is the same tells by how much.
 
     If it reads about as fast, it drifts alike. If not, it may be bound by something else. Then the
     interval spans the change as measured, net of the rival's, and net of the memory's.
+    The text says what drift was taken out.
     """
     views = [_apart(np.log(case.samples_old), np.log(case.samples_new), alpha)]
     if case.read_share_old > _MEMORY_SHARE and case.bandwidth_old and case.bandwidth_new:
@@ -79,14 +83,19 @@ def _unpaired(case: Any, heat: pd.DataFrame, alpha: float) -> np.ndarray:
     same_code = (heat.versions_old == heat.versions_new).where(
         heat.peer, heat.source_old == heat.source_new
     )
-    rivals = heat[same_code & ~heat.guest & (heat.contender != case.contender)]
+    calm = ~heat.disturbed_old.astype(bool) & ~heat.disturbed_new.astype(bool)
+    rivals, note = heat[same_code & calm & ~heat.guest & (heat.contender != case.contender)], ""
     if len(rivals):
         unlike = np.log(rivals.gb_per_s_old / case.gb_per_s_old).abs()
         rival = rivals.loc[unlike.idxmin()]
         old, new = (np.log(np.divide(case[s], rival[s])) for s in ("samples_old", "samples_new"))
-        views = [_apart(old, new, alpha), *(views if unlike.min() > math.log(_ALIKE) else [])]
+        drift = rival.ms_new / rival.ms_old
+        trusted = unlike.min() <= math.log(_ALIKE) and abs(math.log(drift)) < math.log(_GREAT_DRIFT)
+        views = [_apart(old, new, alpha), *([] if trusted else views)]
+        if abs(math.log(drift)) > math.log(1 + THRESHOLD):
+            note = f"{DRIFT}: the unchanged {rival.contender} moved by {drift - 1:+.0%}"
     changes, lows, highs = np.transpose(views)
-    return np.array([changes[0], lows.min(), highs.max()])
+    return np.array([changes[0], lows.min(), highs.max()]), note
 
 
 def _verdict(ratio: float, low: float, high: float, threshold: float) -> str:
@@ -114,21 +123,28 @@ def _judged(both: pd.DataFrame, threshold: float, paired: bool) -> Iterator[dict
             note = f"{side}: {case[f'status_{side}']}: {case[f'reason_{side}']}".removesuffix(": ")
             yield row | {"verdict": BROKEN if broken else INCONCLUSIVE, "note": note}
             continue
+        note = ""
         if paired:
             ratios = median_interval(np.divide(case.samples_new, case.samples_old).tolist(), alpha)
         else:
-            ratios = tuple(np.exp(_unpaired(case, heats[tuple(case[_HEAT])], alpha)))
-        yield (
-            row
-            | dict(zip(("ratio", "low", "high"), ratios, strict=True))
-            | {"verdict": _verdict(*ratios, threshold), "note": ""}
-        )
+            logs, note = _unpaired(case, heats[tuple(case[_HEAT])], alpha)
+            ratios = tuple(np.exp(logs))
+        verdict = _verdict(*ratios, threshold)
+        if case.disturbed_old or case.disturbed_new:
+            verdict, note = INCONCLUSIVE, "a busy machine disturbed it"
+        if case.over_bound_new and not case.over_bound_old:
+            verdict, note = BROKEN, f"new: {case.reason_new}"
+        found = dict(zip(("ratio", "low", "high"), ratios, strict=True))
+        yield row | found | {"verdict": verdict, "note": note}
 
 
 def between(
     old: pd.DataFrame, new: pd.DataFrame, threshold: float, paired: bool = False
 ) -> pd.DataFrame:
-    """A row for each case. `ratio` is the new time over the old. `paired` cases shared rounds."""
+    """A row for each case. `paired` cases shared rounds.
+
+    `ratio` is the new time over the old, net of the machine's drift.
+    """
     key = _CASE + ["machine"] * (max(old.machine.nunique(), new.machine.nunique()) > 1)
     both = old.merge(new, "outer", key, suffixes=("_old", "_new"))
     both = both.fillna(
@@ -141,6 +157,6 @@ def between(
         differing = "".join(f"; {line}" for line in conditions(old, new))
         raise ResultsError(f"the two have no case in common{differing}")
     ours, guest = (both[f"{c}_old"].eq(True) | both[f"{c}_new"].eq(True) for c in ("ours", "guest"))
-    both = both.assign(ours=ours, guest=guest, peer=~ours & ~guest)
+    both = both.copy().assign(ours=ours, guest=guest, peer=~ours & ~guest)
     columns = [*_CASE, "peer", "old_ms", "new_ms", "ratio", "low", "high", "verdict", "note"]
     return pd.DataFrame(_judged(both, threshold, paired), columns=columns)

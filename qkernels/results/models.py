@@ -11,7 +11,7 @@ import pandas as pd
 from qkernels.bench.models.facts import ModelFacts
 from qkernels.bench.supervisor import Measurement
 from qkernels.results.statistics import median_interval
-from qkernels.results.store import Record, read, results_file
+from qkernels.results.views import shown
 
 PARTS = ("matmuls", "attention", "other ops", "Python")
 _NUMBERS = [
@@ -28,6 +28,8 @@ class ModelRun(NamedTuple):
     device: str
     threads: int
     read_gb_per_s: float
+    disturbed: bool
+    """Whether a busy machine spoilt any of its times."""
 
 
 def _rows(done: Measurement, facts: ModelFacts) -> Iterator[dict[str, Any]]:
@@ -50,7 +52,7 @@ def _rows(done: Measurement, facts: ModelFacts) -> Iterator[dict[str, Any]]:
             f"{phase}_ms": 1e3 * middle,
             f"{phase}_ms_low": 1e3 * max(low, min(case.samples)),
             f"{phase}_ms_high": 1e3 * min(high, max(case.samples)),
-            "limit_ms": 1e3 * case.bytes / done.limits[0].read,
+            "limit_ms": 1e3 * min(case.bytes / done.limits[0].read, middle),
         }
     for row in rows.values():
         if row.get("split"):
@@ -59,25 +61,16 @@ def _rows(done: Measurement, facts: ModelFacts) -> Iterator[dict[str, Any]]:
 
 
 def model_runs(place: Path) -> list[ModelRun]:
-    """One for each model with each budget and text, or in each format. As with cases, the latest
-    code's comes first, and then the fullest."""
-    records = sorted(read(results_file(place)), key=lambda record: record.created)
-
-    def worth(record: Record) -> tuple[object, ...]:
-        cases = record.measurement.races[0]
-        return record.source == records[-1].source, sum(len(case.samples) for case in cases)
-
-    best: dict[tuple[str, ...], tuple[Record, ModelFacts]] = {}
+    """One for each model in each format, of the run that this study's folder shows."""
+    _, one = shown(place)
+    records, runs = one.records if one else [], []
+    busy = {r.job for r in records if any(case.disturbed for case in r.cases.values())}
     for record in records:
-        if facts := record.measurement.model:
-            key = facts.name, facts.text, facts.budget or record.measurement.races[0][-1].format
-            if key not in best or worth(record) >= worth(best[key][0]):
-                best[key] = record, facts
-    runs = []
-    for record, facts in best.values():
+        if not (facts := record.measurement.model):
+            continue
         done, limits = record.measurement, record.measurement.limits[0]
         rows = pd.DataFrame([*_rows(done, facts)] or {c: [] for c in ("name", *_NUMBERS)})
         rows = rows.astype(dict.fromkeys(_NUMBERS, float))
-        conditions = (str(done.machine), limits.threads, limits.read / 1e9)
+        conditions = (str(done.machine), limits.threads, limits.read / 1e9, record.job in busy)
         runs.append(ModelRun(facts, rows.set_index("name"), *conditions))
     return runs

@@ -2,26 +2,31 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
 
 from qkernels.bench.cases import Case
 from qkernels.bench.conversion import Conversion
+from qkernels.bench.limits import Limits
 from qkernels.bench.supervisor import Measurement
-from qkernels.results.statistics import median_interval, speedup
+from qkernels.privacy import without_folders
+from qkernels.results.records import Record
+from qkernels.results.speedups import COLUMNS, PREFIXES, over_fastest, speedups_of
+from qkernels.results.statistics import median_interval
 from qkernels.results.store import (
     RESULTS,
-    Record,
     ResultsError,
     Unreadable,
-    read,
+    read_all,
     recorded,
     results_file,
 )
+from qkernels.results.views import view_of
 
 MEMORY_SHARE = 0.6
 """A case is bound by memory if just reading its bytes would take this share of its time."""
@@ -30,42 +35,27 @@ OVERHEAD_SECONDS = 30e-6
 
 _CASE = ["machine", "shape", "origin", "cache", "m", "threads", "contender", "format", "dtype"]
 _SUBJECT = ["shape", "n", "k", "experts", "topk", "origin", "cache"]
-_RATIO = ["speedup", "low", "high", "verdict"]
 _NUMBERS = [
-    *(
-        "ms",
-        "ms_low",
-        "ms_high",
-        "eager_ms",
-        "gb_per_s",
-        "read_gb_per_s",
-        "read_share",
-        "arithmetic_share",
-    ),
-    *("limit_ms", "speedup", "low", "high", "peak_bytes", "difference", "mismatches"),
+    *("ms", "ms_low", "ms_high", "eager_ms", "limit_ms", "gb_per_s", "read_gb_per_s"),
+    *("read_share", "arithmetic_share", "peak_bytes", "difference", "mismatches"),
+    *(prefix + name for prefix in PREFIXES for name in ("rival_ms", "speedup", "low", "high")),
     *(field.name for field in fields(Conversion) if field.name != "format"),
 ]
-_DERIVED = [*_NUMBERS, "bound", "rival", "rival_format", "verdict"]
+_DERIVED = [*_NUMBERS, "bound", *(prefix + name for prefix in PREFIXES for name in COLUMNS)]
 
 
-def rival_of(case: Case, race: list[Case]) -> Case | None:
-    """The fastest peer on the same work: on the same blocks, or failing that on as many bits.
-
-    A user's kernel has ours for rivals too, and is nobody's rival.
-    """
-
-    def work(c: Case) -> tuple[object, ...]:
-        return c.m, c.threads, c.activations, c.dtype, c.bits
-
-    others = (c for c in race if work(c) == work(case) and c.samples and not c.scalar)
-    peers = [c for c in others if not c.guest and (case.guest or not c.ours)]
-    same_blocks = [c for c in peers if c.format == case.format]
-    return min(same_blocks or peers, key=lambda c: median(c.samples), default=None)
+def _limits(done: Measurement) -> dict[int, Limits]:
+    """By threads. If a kernel read cold weights faster than the probes did, its rate counts."""
+    found = {limits.threads: limits for limits in done.limits}
+    for case in (case for race in done.races for case in race if done.cache == "cold"):
+        if case.samples and not case.guest:
+            rate = max(found[case.threads].read, case.bytes / median(case.samples))
+            found[case.threads] = replace(found[case.threads], read=rate)
+    return found
 
 
-def _timing(case: Case, measurement: Measurement) -> dict[str, Any]:
+def _timing(case: Case, measurement: Measurement, limits: Limits) -> dict[str, Any]:
     seconds, low, high = median_interval(case.samples)
-    limits = {limits.threads: limits for limits in measurement.limits}[case.threads]
     reading = case.bytes / limits.read
     peak = limits.int8 if case.ours or case.activations == "int8" else limits.real
     arithmetic = case.m * measurement.topk * measurement.n * measurement.k / peak
@@ -84,7 +74,8 @@ def _timing(case: Case, measurement: Measurement) -> dict[str, Any]:
         "read_gb_per_s": limits.read / 1e9,
         "read_share": reading / seconds,
         "arithmetic_share": arithmetic / seconds,
-        "limit_ms": max(reading, arithmetic) * 1e3,
+        # Hot weights come from a cache, and a table lookup need not multiply.
+        "limit_ms": min(seconds, max(reading * (measurement.cache == "cold"), arithmetic)) * 1e3,
         "bound": bound,
     }
 
@@ -100,33 +91,25 @@ def _rows(machine: str, record: Record) -> Iterator[dict[str, Any]]:
         "waits": list(map(asdict, done.waits)),
     }
     conversions = {conversion.format: asdict(conversion) for conversion in done.conversions}
+    limits = _limits(done)
     for number, race in enumerate(done.races):
+        raced = {case.format for case in race if case.ours or case.guest}
         for case in race:
             row = shared | dict.fromkeys(_DERIVED) | asdict(case) | {"rounds": len(case.samples)}
             row["race"] = f"{record.created} {done.shape} {done.cache} {number} {race[0].format}"
+            row["own_race"] = not raced or case.format in raced
+            row["reason"], row["detail"] = map(without_folders, (case.reason, case.detail))
             row |= conversions.get(case.format, {})
             if case.samples:
-                row |= _timing(case, done)
-                if (case.ours or case.guest) and (rival := rival_of(case, race)):
-                    ratio = speedup(case.samples, rival.samples)
-                    row |= dict(zip(_RATIO, ratio, strict=True))
-                    row["rival"], row["rival_format"] = rival.contender, rival.format
+                row |= _timing(case, done, limits[case.threads])
+                row |= speedups_of(case, race) if case.ours or case.guest else {}
             yield row
 
 
-def _all_rows(machine: str, records: list[Record]) -> list[dict[str, Any]]:
-    ordered = sorted(records, key=lambda record: record.created)
-    return [
-        row | {"current": record.source == ordered[-1].source}
-        for record in ordered
-        for row in _rows(machine, record)
-    ]
-
-
-def _of_file(path: Path, machine: str = "") -> list[dict[str, Any]]:
-    records = read(path)
+def _checked_rows(path: Path, machine: str, records: Iterable[Record]) -> list[dict[str, Any]]:
     try:
-        return _all_rows(machine or records[0].measurement.machine.slug, records) if records else []
+        ordered = sorted(records, key=lambda record: record.created)
+        return [row for r in ordered for row in _rows(machine or r.measurement.machine.slug, r)]
     except (ArithmeticError, LookupError, ValueError) as error:
         raise Unreadable(
             f"{path} is damaged: its numbers do not fit together ({error!r})"
@@ -134,19 +117,33 @@ def _of_file(path: Path, machine: str = "") -> list[dict[str, Any]]:
 
 
 def _table(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    """Where a case was measured more than once, the row is from the machine's latest code, and then
-    from the run with the most rounds, and then from the latest."""
-    table = pd.DataFrame(rows).sort_values(["current", "rounds", "created"])
-    table = table.drop_duplicates(_CASE, keep="last").sort_index().drop(columns="current")
+    """Of a case that was measured more than once, the latest row is kept.
+
+    A peer that only stood in for another format never displaces its row beside our same format.
+    """
+    table = pd.DataFrame(rows).sort_values(["own_race", "created"], kind="stable")
+    table = table.drop_duplicates(_CASE, keep="last").sort_index().drop(columns="own_race")
     return table.astype(dict.fromkeys(_NUMBERS, float))
 
 
-def load(outputs: Path, study: str) -> pd.DataFrame:
-    """Every machine's results for a study. A damaged file is named in a warning and left out."""
-    rows = []
+def load(outputs: str | Path, study: str, *, main: bool = False) -> pd.DataFrame:
+    """Every machine's results for a study: the latest of each case, or only its `main` run's.
+
+    A notebook's `p.outputs_path` gives that notebook's run, and the other machines' main runs.
+    A damaged file is named in a warning and left out.
+    """
+    rows, view = [], None if isinstance(outputs, str) else view_of(outputs)
+    outputs = Path(outputs)
     for path in sorted(outputs.glob(f"*/{study}/{RESULTS}")):
+        machine = path.parents[1].name
         try:
-            rows += _of_file(path, path.parents[1].name)
+            results = read_all(path)
+            records = results.records
+            if view or main:
+                own = view and view.machine == machine
+                one = view.choose(results, study) if view and own else results.main
+                records = one.records if one else []
+            rows += _checked_rows(path, machine, records)
         except ResultsError as error:
             warnings.warn(str(error).replace(str(outputs), outputs.name), stacklevel=2)
     if not rows:
@@ -154,28 +151,30 @@ def load(outputs: Path, study: str) -> pd.DataFrame:
     return _table(rows)
 
 
-def stored(path: Path) -> pd.DataFrame:
-    """Of one results file, or of a folder's."""
-    if not (rows := _of_file(results_file(path))):
-        raise ResultsError(f"there are no results in {results_file(path)}")
+def stored(path: Path, records: Iterable[Record] | None = None) -> pd.DataFrame:
+    """Of one results file, or of a folder's; or of some `records` that were read from it."""
+    file = results_file(path)
+    if not (
+        rows := _checked_rows(file, "", read_all(file).records if records is None else records)
+    ):
+        raise ResultsError(f"there are no results in {file}")
     return _table(rows)
 
 
 def table_of(measurements: Iterable[Measurement], machine: str) -> pd.DataFrame:
-    return _table(_all_rows(machine, recorded(measurements)))
+    return _table([row for record in recorded(measurements) for row in _rows(machine, record)])
 
 
 def against(table: pd.DataFrame, rivals: Collection[str] = ()) -> pd.DataFrame:
-    """The timed rows, each with its speedup over the fastest of `rivals`, or over its baseline.
+    """The rows that have a speedup over the fastest of `rivals`, or else over their baseline.
 
     A rival counts if it was timed in the same rounds, in the same format.
     """
-    timed, rows = table[table.status == "timed"], []
-    for _, heat in timed.groupby(["machine", "race", "m", "threads", "format"], sort=False):
-        for _, row in heat.iterrows():
-            others = heat[heat.contender.isin(rivals or [row.baseline]) & ~heat.scalar]
-            if len(others):
-                rival = others.loc[others.ms.idxmin()]
-                ratio = dict(zip(_RATIO, speedup(row.samples, rival.samples), strict=True))
-                rows.append({**row, **ratio, "rival": rival.contender, "rival_ms": rival.ms})
-    return pd.DataFrame(rows) if rows else timed.iloc[:0].assign(rival_ms=0.0)
+    rows = []
+    for _, group in table.groupby(["machine", "race", "m", "threads", "format"], sort=False):
+        cases = [SimpleNamespace(**row) for row in group.to_dict("records")]
+        for case in (case for case in cases if case.samples):
+            named = [other for other in cases if other.contender in (rivals or [case.baseline])]
+            if "speedup" in (found := over_fastest(case, named)):
+                rows.append(vars(case) | {"left_out": None} | found)
+    return pd.DataFrame(rows) if rows else table.iloc[:0]

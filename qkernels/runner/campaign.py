@@ -21,7 +21,7 @@ import torch
 from qkernels.atomic import write_atomically
 from qkernels.bench.machine import describe, free_bytes, versions
 from qkernels.kernels.gpu import tuning
-from qkernels.results.store import RESULTS, ResultsError, check_hardware, gather, merge, read
+from qkernels.results.store import RESULTS, ResultsError, check_hardware, gather, merge, read_all
 from qkernels.runner.params import ParamsError
 
 SUMMARY = "campaign.json"
@@ -66,7 +66,7 @@ def _steps(folder: Path, seconds: float, rehearsal: bool) -> list[Step]:
         everything = f"outputs: {json.dumps(str(folder / 'outputs'))}, timeout: 120, {settings}"
         device = ("--device", "cpu" if rehearsal else "cuda:0", "--parallel", str(jobs))
         command = ("-m", "qkernels.runner", "figures", "--no-report", "--study", names, *device)
-        return [*command, "--set", everything, *arguments]
+        return [*command, "--set", everything, *arguments, *["--main"] * ("tune" not in settings)]
 
     which = "triton and global_scale" if rehearsal else "triton"
     tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(workers * (not rehearsal)), "-k", which]
@@ -185,15 +185,15 @@ def merge_campaign(archive: Path, outputs: Path) -> list[Path]:
             if match := _MEMBER.fullmatch(member):
                 (copy := Path(scratch, RESULTS)).write_bytes(content)
                 try:
-                    found[outputs / match[1] / match[2]] = read(copy)
+                    found[outputs / match[1] / match[2]] = read_all(copy)
                 except ResultsError as error:
                     raise ResultsError(
                         str(error).replace(str(copy), f"{archive}: {member}")
                     ) from None
-    for place, records in found.items():
-        for record in records:
+    for place, results in found.items():
+        for record in results.records:
             check_hardware(place, record.measurement.machine)
-    for place, records in found.items():
-        merge(place, records)
+    for place, results in found.items():
+        merge(place, results.records, results.runs)
     _update_summary(outputs / name / SUMMARY, summary)  # the logs name folders, and stay out
     return list(found)

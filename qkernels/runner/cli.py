@@ -2,8 +2,9 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,18 +15,21 @@ from tqdm import tqdm
 from qkernels.bench.exhibits.forms import INTERPRETING
 from qkernels.bench.machine import unseen_gpu
 from qkernels.lab import checking
+from qkernels.results import folder
 from qkernels.results.changes import THRESHOLD
-from qkernels.results.store import ResultsError, folder, places_of
+from qkernels.results.store import ResultsError, places_of
 from qkernels.runner import starter
 from qkernels.runner.campaign import merge_campaign, run_campaign
 from qkernels.runner.doctor import findings
 from qkernels.runner.execute import NotebookFailed
-from qkernels.runner.jobs import plan_all
+from qkernels.runner.jobs import Job, plan_all, superseded
 from qkernels.runner.params import Params, ParamsError, project_root
 from qkernels.runner.reports import publish
 from qkernels.runner.reports.index import write_index
 from qkernels.runner.running import run
-from qkernels.runner.study import COMMAND_LINE, Study, parse_yaml, several_studies, study_names
+from qkernels.runner.runs import NOT_MEASURED
+from qkernels.runner.study import COMMAND_LINE, Study, several_studies, study_names
+from qkernels.runner.yaml import parse_settings
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -51,7 +55,7 @@ def _warn(text: str) -> None:
 
 
 def _overrides(more: str, **given: str) -> dict[str, Any]:
-    overrides: dict[str, Any] = parse_yaml(f"{{{more}}}", COMMAND_LINE)
+    overrides: dict[str, Any] = parse_settings(more, COMMAND_LINE)
     return overrides | {key: value for key, value in given.items() if value}
 
 
@@ -78,8 +82,9 @@ def _stored(studies: list[Study]) -> dict[Path, Study]:
     return places
 
 
-def _finish(places: dict[Path, Study], failures: list[str]) -> None:
-    for failure in (failures := failures + publish(places, typer.echo)):
+def _finish(places: dict[Path, Study], failures: list[str], jobs: Sequence[Job] = ()) -> None:
+    ids = {job.place: job.run.id for job in jobs}
+    for failure in (failures := failures + publish(places, typer.echo, ids)):
         typer.echo(f"failed: {failure}", err=True)
     raise typer.Exit(bool(failures))
 
@@ -120,12 +125,16 @@ def figures(
     force: Annotated[bool, typer.Option("--force", help="Measure finished jobs again.")] = False,
     report: Annotated[bool, typer.Option(help="Draw the figures and write the reports.")] = True,
     parallel: Annotated[int, typer.Option(min=1, help="Jobs that prepare at once on a GPU.")] = 1,
+    main: Annotated[
+        bool, typer.Option("--main", help="Give a narrowed run the study's report.")
+    ] = False,
 ) -> None:
     """Measure what is not yet measured, then draw the figures and write the reports."""
     stale = time.time() * force
     with _refusing():
         given = {"device": device, "shapes": shapes, "models": model, "name": name}
         studies = [s for s in _studies(study, profile, more, **given) if study or not s.on_request]
+        studies = [replace(s, main=main) for s in studies]
         if cluster:
             from qkernels.runner.cluster import Cluster, submit
 
@@ -140,12 +149,16 @@ def figures(
         if advice := unseen_gpu():
             _warn(advice)
         if dry_run:
+            outdated = superseded(jobs)
             for job in jobs:
-                typer.echo(f"{'to run' if force or not job.records() else 'done  '}  {job.title}")
+                done = not force and job.file not in outdated and job.records()
+                typer.echo(f"{'done  ' if done else 'to run'}  {job.title}")
         else:
             failures += run(jobs, _warn, stale, parallel)
     places = {job.place: job.study for job in jobs if report and not dry_run}
-    _finish({p: s for p, s in places.items() if p in places_of(p.parents[1], s.name)}, failures)
+    _finish(
+        {p: s for p, s in places.items() if p in places_of(p.parents[1], s.name)}, failures, jobs
+    )
 
 
 @app.command()
@@ -156,6 +169,8 @@ def report(
     with _refusing():
         if not (places := _stored(_studies(study, profile, more, name=name))):
             raise ResultsError("there are no stored results to draw; run `qkernels figures` first")
+        for key in sorted(_overrides(more).keys() & Params.model_fields.keys() - {*NOT_MEASURED}):
+            _warn(f"{key} has no effect: a report takes it from the run that it shows")
     _finish(places, [])
 
 

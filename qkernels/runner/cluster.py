@@ -29,7 +29,8 @@ from qkernels.runner.params import (
     first_fault,
 )
 from qkernels.runner.running import Say, run
-from qkernels.runner.study import COMMAND_LINE, Study, parse_yaml
+from qkernels.runner.study import COMMAND_LINE, Study
+from qkernels.runner.yaml import parse_yaml, yaml_files
 
 FETCHED_WEIGHTS = 10**10
 """The weights of a larger model are not downloaded unasked, for nodes whose memory is unknown."""
@@ -70,7 +71,8 @@ class Cluster(Strict):
     @classmethod
     def load(cls, root: Path, name: str) -> "Cluster":
         """`params/clusters/<name>.yaml`, or a file."""
-        file = name if Path(name).suffix else f"params/clusters/{name}.yaml"
+        named = yaml_files(root / "params/clusters").get(name, Path(f"{name}.yaml"))
+        file = name if Path(name).suffix else f"params/clusters/{named.name}"
         try:
             cluster = cls.model_validate(parse_yaml((root / file).read_bytes(), file) or {})
         except OSError as error:

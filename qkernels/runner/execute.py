@@ -1,5 +1,6 @@
 """One notebook through papermill, in this interpreter."""
 
+import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, wait
@@ -13,6 +14,8 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
 
+from qkernels.bench.sharing import CPU_HELD, holds_cpu
+
 
 class NotebookFailed(Exception):
     pass
@@ -25,11 +28,17 @@ class _ThisInterpreter(AsyncKernelManager):
         super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
 
 
+class _HoldingTheCpu(_ThisInterpreter):
+    async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
+        await super().start_kernel(**options | {"env": os.environ | {CPU_HELD: "1"}})
+
+
 def execute(notebook: NotebookNode, parameters: Mapping[str, Any], path: Path) -> NotebookNode:
     """Run a notebook, and leave it with its outputs at `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     nbformat.write(notebook, path)
     outcome: Future[NotebookNode] = Future()
+    manager = _HoldingTheCpu if holds_cpu() else _ThisInterpreter
 
     def run() -> None:
         try:
@@ -40,7 +49,7 @@ def execute(notebook: NotebookNode, parameters: Mapping[str, Any], path: Path) -
                     str(path).replace("{", "{{").replace("}", "}}"),
                     dict(parameters),
                     kernel_name="python3",
-                    kernel_manager_class=_ThisInterpreter,
+                    kernel_manager_class=manager,
                     progress_bar=False,
                     # A kernel logs the interrupt that comes with its shutdown as an error.
                     extra_arguments=["--IPKernelApp.log_level=CRITICAL"],

@@ -1,47 +1,48 @@
 """A job is one study on one kind of device, and one shape or model."""
 
-import hashlib
-import json
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cache
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import torch
+from IPython.core.inputtransformer2 import TransformerManager
 from slugify import slugify
 
 from qkernels.bench.exhibits.forms import INTERPRETING
-from qkernels.bench.guests import fingerprint
+from qkernels.bench.guests import file_of
 from qkernels.bench.machine import versions
 from qkernels.kernels.gpu import tuning
+from qkernels.results import folder
+from qkernels.results.identity import digest, environment, imports_hash, source_hash
+from qkernels.results.records import SUBJECTS, Record, Run
 from qkernels.results.store import (
-    Record,
     ResultsError,
     Unreadable,
     announce,
     check_hardware,
-    folder,
     job_file,
     read,
-    source_hash,
+    results_file,
 )
-from qkernels.runner.execute import execute
-from qkernels.runner.params import SUBJECTS, OutOfReach, Params, ParamsError, project_root
+from qkernels.runner import runs
+from qkernels.runner.execute import NotebookFailed, execute
+from qkernels.runner.params import OutOfReach, Params, ParamsError, project_root
 from qkernels.runner.study import Study
 
-NOT_MEASURED = ("figure", "outputs", "name", "job", "device")
-_WITH_FILES = ("kernels", "contenders", "without", "text")
 
-
-def _placeless(key: str, value: Any) -> Any:
-    """A file by its name alone. Of shapes and models, what is relative is a Hub's id."""
-    if isinstance(value, list):
-        return [_placeless(key, item) for item in value]
-    is_file = key in _WITH_FILES or (key in SUBJECTS and PurePath(value).is_absolute())
-    return PurePath(value).name if is_file and isinstance(value, str) else value
+def _code(study: Study, kernels: Iterable[str]) -> str:
+    """A hash of the notebook's measuring cells, the user's kernels, and all that they import."""
+    root, cells = project_root(), study.without("report").cells
+    code = [TransformerManager().transform_cell(c.source) for c in cells if c.cell_type == "code"]
+    files = [repr(str(file_of(spec, root))) for spec in kernels]
+    package = source_hash(*["lab/comparing.py"] * any("compare" in cell for cell in code))
+    return digest(package, code, imports_hash([*code, *files], [root, root / "notebooks"]))
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Job:
     parameters: dict[str, Any]
     devices: tuple[str, ...]
     """Those of its kind. Any of them may run it."""
+    run: Run
+    kernels: list[str]
+    code: str
+    """As it was when the job got its name."""
 
     @property
     def file(self) -> Path:
@@ -63,11 +68,40 @@ class Job:
             return read(self.file)
         return []
 
+    def _check_code(self) -> None:
+        with suppress(OSError, ValueError):  # a file is gone
+            if _code(self.study, self.kernels) == self.code:
+                return
+        self.file.unlink(missing_ok=True)
+        raise NotebookFailed("the code was edited after this run began; run it again")
+
     def execute(self, device: str) -> None:
-        told = {k: _placeless(k, v) for k, v in self.parameters.items() if k not in NOT_MEASURED}
-        announce(self.place, self.parameters["job"], told)
+        self._check_code()
+        announce(self.place, self.parameters["job"], runs.stored(self.parameters))
         notebook, parameters = self.study.without("report"), self.parameters | {"device": device}
         execute(notebook, parameters, self.file.with_suffix(".ipynb"))
+        self._check_code()
+
+
+def by_place(jobs: Iterable[Job]) -> dict[Path, list[Job]]:
+    places = defaultdict(list)
+    for job in jobs:
+        places[job.place].append(job)
+    return places
+
+
+def superseded(jobs: Sequence[Job]) -> set[Path]:
+    """The files of finished jobs, of which another run has since measured some case again."""
+    found = set()
+    for place, own in by_place(jobs).items():
+        keys, latest = set(own[0].run.jobs), dict[object, datetime]()
+        for record in sorted(read(results_file(place)), key=lambda record: record.created):
+            latest |= dict.fromkeys(() if record.job in keys else record.cases, record.created)
+        for job in own if latest else ():
+            done = ((case, record.created) for record in job.records() for case in record.cases)
+            if any(latest.get(case, created) > created for case, created in done):
+                found.add(job.file)
+    return found
 
 
 def _devices(study: Study) -> list[object]:
@@ -86,21 +120,16 @@ def _devices(study: Study) -> list[object]:
     return found
 
 
-def _digest(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
-
-
-def _conditions(study: Study, params: Params, values: dict[str, Any]) -> str:
+def _conditions(params: Params, values: dict[str, Any], code: str) -> str:
     """With its subject, all that could change a job's measurement, and nothing else."""
     tuned = params.machine.kind == "cuda" and not params.tune_seconds
-    return _digest(
-        {name: value for name, value in values.items() if name not in NOT_MEASURED + SUBJECTS},
+    return digest(
+        {name: v for name, v in values.items() if name not in runs.NOT_MEASURED + SUBJECTS},
         repr(params.machine),
         versions(),
-        source_hash(),
-        [cell.source for cell in study.without("report").cells if cell.cell_type == "code"],
+        environment(),
+        code,
         params.triton,
-        [fingerprint(spec, project_root()) for spec in params.own_kernels],
         tuned and tuning.read_table(torch.device(params.device)),
         params.content,
     )
@@ -149,13 +178,15 @@ def plan(study: Study, warn: Callable[[str], None] = warnings.warn) -> list[Job]
             params.check_figure(kinds)
             check_hardware(place, params.machine)
             values = study.values | params.model_dump(include=set(study.values)) | {"name": name}
-            conditions = _conditions(study, params, values)
+            code = _code(study, kernels := params.own_kernels)
+            conditions, subjects = _conditions(params, values, code), list(_subjects(params))
+            keys = [f"{stem}-{digest(conditions, t, state)[:12]}" for t, _, stem, state in subjects]
+            run = replace(runs.begin(study.name, values, study.main), jobs=keys)
             devices = tuple(dict.fromkeys(p.device for p in (params, *others)))
-            for text, label, stem, state in _subjects(params):
-                key = f"{stem}-{_digest(conditions, text, state)[:12]}"
+            for key, (text, label, *_) in zip(keys, subjects, strict=True):
                 title = f"{study.name} {','.join(devices)} {label}"
-                own = {params.subject: [text], "job": key}
-                jobs.append(Job(study, title, place, values | own, devices))
+                own = values | {params.subject: [text], "job": key}
+                jobs.append(Job(study, title, place, own, devices, run, kernels, code))
             for reason in params.unreachable:
                 warn(f"{study.name} skips a model: {reason}")
     return jobs

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qkernels.bench.cases import Entry
 from qkernels.bench.guests import SEPARATOR, contender_of
+from qkernels.bench.registry import CONTENDERS
 from qkernels.bench.revisions import has_package, labelled, ours_in
 
 
@@ -22,7 +23,13 @@ def guests(field: Sequence[Entry], kernels: Sequence[str], root: Path) -> list[E
 def at_revisions(
     field: Sequence[Entry], like: Sequence[Entry], kernels: Sequence[str], trees: Sequence[Path]
 ) -> Iterator[Entry]:
-    """Peers are left out. A kernel whose file a revision lacks races only in the other."""
+    """Peers are left out. A kernel whose file a revision lacks races only in the other.
+
+    One that the notebook itself defines is today's, and so runs only on the last side.
+    """
+    for entry in (e for e in field if e.contender.name not in CONTENDERS):
+        yield replace(entry, contender=labelled(entry.contender, trees[-1]))
+    field = [entry for entry in field if entry.contender.name in CONTENDERS]
     for tree in trees:
         present = [spec for spec in kernels if (tree / spec.rpartition(SEPARATOR)[0]).exists()]
         ours = [e for e in field if e.contender.ours and has_package(tree)]

@@ -4,12 +4,20 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import torch
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+)
 
 from qkernels.bench.cases import Entry
 from qkernels.bench.exhibits.forms import uses_triton
@@ -22,14 +30,12 @@ from qkernels.bench.workload import SHAPE, Workload, workloads
 from qkernels.formats import get_format
 from qkernels.readers import UnknownArchitecture, Unreachable
 from qkernels.results.store import RESULTS, Unreadable, read
+from qkernels.results.views import View, Viewed
 from qkernels.runner.lineup import at_revisions, guests
 
 if TYPE_CHECKING:
     from qkernels.bench.models.harness import Course
     from qkernels.models.loading import Source
-
-SUBJECTS = ("shapes", "models")
-"""A study has one of these, and a job for each of its values."""
 
 
 class ParamsError(ValueError):
@@ -96,7 +102,12 @@ def _device(name: str) -> str:
     return f"cuda:{index}"
 
 
+def _lower(name: object) -> object:
+    return name.strip().lower() if isinstance(name, str) else name
+
+
 def _threads(count: object) -> object:
+    count = _lower(count)
     if count != "all" and (type(count) is not int or count < 1):
         raise ValueError(f"{count!r} is not 'all' or a number of threads")
     return count
@@ -137,6 +148,7 @@ Many = Annotated[
     list[T], BeforeValidator(_as_list), AfterValidator(lambda v: list(dict.fromkeys(v)))
 ]
 Some = Annotated[Many[T], Field(min_length=1)]
+Word = Annotated[T, BeforeValidator(_lower)]
 Positive = Annotated[int, Field(gt=0)]
 FormatName = Annotated[str, AfterValidator(lambda name: get_format(name).key)]
 ContenderName = Annotated[str, AfterValidator(_contender)]
@@ -169,7 +181,7 @@ class Params(Strict):
     models: Some[str] = []
     prompt: Annotated[int, Field(gt=1, le=2**20)] = 128
     tokens: Annotated[int, Field(gt=0, le=2**16)] = 16
-    activations: Literal["int8", "exact"] = "int8"
+    activations: Word[Literal["int8", "exact"]] = "int8"
     budget: Annotated[str, BeforeValidator(_budget)] = "q4_0"
     text: Annotated[str, BeforeValidator(lambda name: name or "")] = ""
     text_tokens: Annotated[int, Field(ge=32, le=2**16)] = 1024
@@ -183,18 +195,18 @@ class Params(Strict):
     kernels: Many[KernelFile] = []
     revisions: list[str] = []
     """Folders that hold the source at two revisions. Only `qkernels diff` sets them."""
-    dtypes: Some[Literal["float16", "bfloat16", "float32"]] = ["float16"]
+    dtypes: Some[Word[Literal["float16", "bfloat16", "float32"]]] = ["float16"]
     m: Some[Positive] = [1]
     half_m: Many[Positive] = []
     threads: Some[Threads] = ["all"]
     batch_threads: Some[Threads] = ["all"]
     rounds: Annotated[int, Field(gt=0, le=1000)] = 6
     batch_rounds: Annotated[int, Field(gt=0, le=1000)] = 6
-    cache: Literal["cold", "hot"] = "cold"
-    caches: Some[Literal["cold", "hot"]] = ["cold"]
+    cache: Word[Literal["cold", "hot"]] = "cold"
+    caches: Some[Word[Literal["cold", "hot"]]] = ["cold"]
     experts: Positive = 32
     topk: Positive = 4
-    routings: Some[Literal["even", "skewed"]] = ["even"]
+    routings: Some[Word[Literal["even", "skewed"]]] = ["even"]
     cpu_fraction: Annotated[float, Field(gt=0, le=1)] = 1
     weight_bytes: Annotated[float, Field(gt=0)] = WEIGHT_BYTES
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -204,16 +216,23 @@ class Params(Strict):
     outputs: str = "outputs"
     name: FolderName = ""
     job: FolderName = ""
+    run_id: FolderName = ""
+    """Of the stored run that a report shows. Only the runner sets it."""
+    _begin: Any = PrivateAttr(None)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Params":
         """From a notebook's globals, or any mapping. Names that are not parameters are ignored."""
         try:
-            return cls.model_validate(
-                {key: values[key] for key in cls.model_fields if key in values}
-            )
+            given = {key: values[key] for key in cls.model_fields if key in values}
+            params = cls.model_validate(given)
         except ValidationError as error:
             raise ParamsError(*first_fault(error, FigureParams.model_fields)) from None
+        if "__builtins__" in values and not params.job and not params.run_id:
+            from qkernels.runner.by_hand import begin  # it reads studies, which need this module
+
+            params._begin = partial(begin, params, dict(values))
+        return params
 
     @property
     def machine(self) -> Machine:
@@ -225,7 +244,7 @@ class Params(Strict):
         if self.name:
             return self.name
         slug = self.machine.slug
-        files = self.outputs_path.glob(f"{slug}/*/{RESULTS}")
+        files = self._outputs.glob(f"{slug}/*/{RESULTS}")
         for file in files:
             with suppress(Unreadable):
                 if any(record.measurement.machine != self.machine for record in read(file)):
@@ -233,8 +252,16 @@ class Params(Strict):
         return slug
 
     @property
-    def outputs_path(self) -> Path:
+    def _outputs(self) -> Path:
         return project_root() / Path(self.outputs).expanduser()
+
+    @cached_property
+    def outputs_path(self) -> Path:
+        """In a report, and in a notebook that runs by itself, it shows only that one run."""
+        if not self.run_id and not self._begin:
+            return self._outputs
+        view = View(self.machine_name, self.run_id, self._begin)
+        return Viewed.of(self._outputs, view, self._outputs)
 
     @property
     def timing(self) -> dict[str, Any]:

@@ -5,8 +5,6 @@ import shutil
 import subprocess
 import zipfile
 from collections.abc import Mapping
-from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,11 +13,11 @@ import pandas as pd
 from tqdm import tqdm
 
 from qkernels.bench.revisions import rename_package
+from qkernels.bench.sharing import alone_on
 from qkernels.results import load
 from qkernels.results.store import gather
 from qkernels.runner.jobs import plan
 from qkernels.runner.params import ParamsError, project_root
-from qkernels.runner.running import alone_on
 from qkernels.runner.study import COMMAND_LINE, Study
 
 ROUNDS = 24
@@ -49,15 +47,6 @@ def _copy(root: Path, revision: str | None, tree: Path) -> None:
     rename_package(tree)
 
 
-def _with_trees(study: Study, trees: list[Path]) -> Study:
-    """As a parameter that only this sets."""
-    notebook = deepcopy(study.notebook)
-    for cell in notebook.cells:
-        if "parameters" in cell.metadata.get("tags", []):
-            cell.source += f"\nrevisions = {list(map(str, trees))!r}"
-    return replace(study, notebook=notebook)
-
-
 def race_revisions(
     old: str, new: str | None, name: str, profile: str, overrides: Mapping[str, Any]
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -68,14 +57,15 @@ def race_revisions(
         known = Study.load(root, name, profile, overrides).values
         rounds: dict[str, Any] = {key: ROUNDS for key in ("rounds", "batch_rounds") if key in known}
         settings = {**rounds, **overrides, "outputs": str(outputs), "figure": {"machines": None}}
-        jobs = plan(_with_trees(Study.load(root, name, profile, settings), trees))
+        study = Study.load(root, name, profile, settings)
+        jobs = plan(study.with_parameter("revisions", list(map(str, trees))))
         for revision, tree in zip((old, new), trees, strict=True):
             _copy(root, revision, tree)
         for job in tqdm(jobs, unit="job", disable=None):
             with alone_on(job.devices[0]):
                 job.execute(job.devices[0])
             gather(job.place)
-        table = load(outputs, name)
+        table = load(outputs, study.name)
     names = table.contender.str.rpartition("@")
     before, after = (table.assign(contender=names[0])[names[2] == side] for side in _SIDES)
     return before, after

@@ -3,33 +3,26 @@
 So it is the same for the GPUs of one run, for two runs at once, and for the nodes of a cluster.
 """
 
-import hashlib
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from tempfile import gettempdir
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from qkernels.results.store import Record, ResultsError, gather
+from qkernels.bench.sharing import alone_on
+from qkernels.results.records import Record
+from qkernels.results.store import ResultsError, announce_run, gather
 from qkernels.runner.execute import NotebookFailed
-from qkernels.runner.jobs import Job
+from qkernels.runner.jobs import Job, by_place, superseded
 
 Say = Callable[[str], None]
 
 
-def alone_on(device: str) -> AbstractContextManager[object]:
-    """Waits for this user's other runs to leave the CPU. A GPU's races take turns by themselves."""
-    user = hashlib.sha256(bytes(Path.home())).hexdigest()[:12]
-    return (
-        FileLock(Path(gettempdir(), f"qkernels-{user}.lock")) if device == "cpu" else nullcontext()
-    )
-
-
-class _Run:
+class _Progress:
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.records = {job.file: job.records() for job in jobs}
         self.failures: dict[Path, str] = {}
@@ -65,11 +58,13 @@ class _Run:
 
 def _lost_cases(job: Job, records: Iterable[Record], warn: Say) -> Iterator[str]:
     """Our own kernels that were wrong or failed. A peer's mishap is only a warning."""
-    cases = (case for record in records for race in record.measurement.races for case in race)
+    cases = [case for record in records for race in record.measurement.races for case in race]
+    if busy := sum(case.disturbed for case in cases):
+        warn(f"{job.title}: a busy machine disturbed {busy} cases; FORCE=1 measures them again")
     lines = {
         f"{job.title}: {case.contender} on {case.format}, {case.status}: {case.reason}": case.ours
         for case in cases
-        if case.status in ("wrong", "failed")
+        if case.status in ("wrong", "failed") or (case.over_bound and case.guest)
     }
     for line, ours in lines.items():
         if ours:
@@ -78,13 +73,17 @@ def _lost_cases(job: Job, records: Iterable[Record], warn: Say) -> Iterator[str]
             warn(line)
 
 
-def _forget(jobs: Sequence[Job], before: float) -> None:
-    """Their results stay in `results.json`. With the files gone, a forced run resumes too."""
-    for place in {job.place for job in jobs}:
+def _forget(jobs: Sequence[Job], stale_before: float) -> None:
+    """The files of jobs to measure again. With them gone, a run that is stopped resumes rightly.
+
+    Their results stay in `results.json`.
+    """
+    for place in by_place(jobs):
         gather(place)
+    now, outdated = time.time(), superseded(jobs)
     for job in jobs:
         with suppress(FileNotFoundError):
-            if job.file.stat().st_mtime < before:
+            if job.file.stat().st_mtime < (now if job.file in outdated else stale_before):
                 job.file.unlink()
 
 
@@ -93,21 +92,20 @@ def run(jobs: Sequence[Job], warn: Say, stale_before: float = 0, parallel: int =
 
     Each GPU has `parallel` workers. The CPU's jobs come after theirs, which need cores too.
     """
-    if stale_before:
-        _forget(jobs, stale_before)
-    state, failures = _Run(jobs), []
+    _forget(jobs, stale_before)
+    for place, (first, *_) in by_place(jobs).items():
+        announce_run(place, first.run)
+    state, failures = _Progress(jobs), []
     gpus = [*dict.fromkeys(d for job in jobs for d in job.devices if d != "cpu")] * parallel
     try:
         with state.progress, ThreadPool(max(1, len(gpus))) as pool:
             pool.map(lambda device: state.work(device, jobs), gpus, chunksize=1)
             state.work("cpu", jobs)
     finally:
-        places: dict[Path, list[Record]] = {}
-        for job in jobs:
-            places.setdefault(job.place, []).extend(state.records[job.file])
-        for place, records in places.items():
+        for place, own in by_place(jobs).items():
             try:
-                gather(place, records)
+                records = [record for job in own for record in state.records[job.file]]
+                gather(place, records, [own[0].run])
             except ResultsError as error:
                 failures.append(str(error))
     lost = (line for job in jobs for line in _lost_cases(job, state.records[job.file], warn))

@@ -7,7 +7,7 @@ from qkernels.atomic import write_atomically
 _PACKAGE = Path(__file__).parents[1]
 _HOME = _PACKAGE / "starter" if (_PACKAGE / "starter").is_dir() else _PACKAGE.parent
 """In a wheel, or in a checkout."""
-_FILES = ("notebooks/*.ipynb", "params/**/*.yaml", "docs/*.md")
+_FILES = ("notebooks/[!.]*.ipynb", "params/**/[!.]*.yaml", "docs/[!.]*.md")
 _IGNORED = b".ipynb_checkpoints/\noutputs/**/jobs/\noutputs/**/*.lock\noutputs/.slurm/\n*.partial\n"
 
 

@@ -4,34 +4,42 @@ import ast
 import difflib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import nbformat
 from nbformat import NotebookNode
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
-from qkernels.runner.params import SUBJECTS, Params, ParamsError
+from qkernels.results.records import SUBJECTS
+from qkernels.runner.params import Params, ParamsError
+from qkernels.runner.yaml import parse_yaml, yaml_files
 
 COMMAND_LINE = "command line"
 
 
-def parse_yaml(content: bytes | str, source: object) -> Any:
-    """YAML 1.2, in which `no` is a word and a repeated key is an error."""
-    try:
-        return YAML(typ="safe", pure=True).load(content)
-    except YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = getattr(error, "problem", None) or error
-        raise ParamsError(f"line {mark.line + 1}" if mark else "text", cause, source) from None
+def spelt_as_in(known: Collection[str], name: Any) -> Any:
+    """Names ignore case."""
+    alike = (one for one in known if str(one).lower() == str(name).strip().lower())
+    return name if name in known else next(alike, name)
 
 
-def _check_known(name: object, known: Collection[str], what: str, source: object) -> None:
+def check_known(name: object, known: Collection[str], what: str, source: object) -> None:
     if name not in known:
-        nearest = ", ".join(difflib.get_close_matches(str(name), known, cutoff=0))
+        nearest = ", ".join(difflib.get_close_matches(str(name), map(str, known), cutoff=0))
         raise ParamsError(str(name), f"unknown {what}; the nearest are {nearest}", source)
+
+
+def _spelt_alike(
+    layer: Mapping[str, Any], known: Collection[str], source: object
+) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in layer.items():
+        if (name := spelt_as_in(known, key)) in found:
+            raise ParamsError(name, "it is set twice", source)
+        found[name] = value
+    return found
 
 
 def _mapping(value: object, key: str, source: object) -> dict[str, Any]:
@@ -40,7 +48,7 @@ def _mapping(value: object, key: str, source: object) -> dict[str, Any]:
     return dict(value or {})
 
 
-def _defaults(notebook: NotebookNode) -> dict[str, Any]:
+def defaults_of(notebook: NotebookNode) -> dict[str, Any]:
     cells = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
     return {
         ast.unparse(line.targets[0]): ast.literal_eval(line.value)
@@ -60,36 +68,42 @@ class Study:
     profiles: list[str]
     on_request: bool = False
     """Whether it is measured only when it is named."""
+    main: bool = False
+    """Whether this run's report is to be the study's, even if the run is narrowed."""
 
     @classmethod
     def load(cls, root: Path, name: str, profile: str, overrides: Mapping[str, Any]) -> "Study":
         """The notebook's defaults, then the file, then its profile, then the overrides."""
-        _check_known(name, study_names(root), "study", COMMAND_LINE)
-        file, notebook_file = f"params/{name}.yaml", f"notebooks/{name}.ipynb"
+        files = yaml_files(root / "params")
+        check_known(name := spelt_as_in(files, name), files, "study", COMMAND_LINE)
+        file, notebook_file = f"params/{files[name].name}", f"notebooks/{name}.ipynb"
         try:
             notebook = nbformat.read(root / notebook_file, as_version=4)
-            defaults = _defaults(notebook)
+            defaults = defaults_of(notebook)
         except (OSError, ValueError, SyntaxError) as error:
             raise ParamsError("cannot read its parameters", error, notebook_file) from None
 
         top = _mapping(parse_yaml((root / file).read_bytes(), file), "top level", file)
+        top = _spelt_alike(top, ["profiles", "on_request"], file)
         listed = _mapping(top.pop("profiles", None), "profiles", file)
         if not isinstance(on_request := top.pop("on_request", False), bool):
             raise ParamsError("on_request", f"expected true or false, not {on_request!r}", file)
         profiles = {"default": dict[str, Any]()} | {
             p: _mapping(v, f"profiles.{p}", file) for p, v in listed.items()
         }
-        _check_known(profile, profiles, "profile", file)
+        check_known(profile := spelt_as_in(profiles, profile), profiles, "profile", file)
         layers = {file: top} | {f"{file}, profile {p}": v for p, v in profiles.items()}
-        for source, layer in (layers | {COMMAND_LINE: dict(overrides)}).items():
+        layers[COMMAND_LINE] = dict(overrides)
+        layers = {source: _spelt_alike(v, defaults, source) for source, v in layers.items()}
+        for source, layer in layers.items():
             for key, value in layer.items():
-                _check_known(key, defaults, "parameter", source)
+                check_known(key, defaults, "parameter", source)
                 if key not in Params.model_fields and type(value) is not type(defaults[key]):
                     raise ParamsError(key, f"expected a value like {defaults[key]!r}", source)
 
         values, sources = dict(defaults), dict.fromkeys(defaults, notebook_file)
         for source in (file, f"{file}, profile {profile}", COMMAND_LINE):
-            for key, value in layers.get(source, overrides).items():
+            for key, value in layers[source].items():
                 both = isinstance(value, dict) and isinstance(values[key], dict)
                 values[key], sources[key] = values[key] | value if both else value, source
         return cls(name, notebook, values, sources, list(profiles), on_request)
@@ -102,11 +116,11 @@ class Study:
 
     @property
     def needs_gpu(self) -> bool:
-        return bool(_defaults(self.notebook).get("device") == "gpus")
+        return bool(defaults_of(self.notebook).get("device") == "gpus")
 
     @property
     def needs_cpu(self) -> bool:
-        return bool(_defaults(self.notebook).get("device") == "cpu")
+        return bool(defaults_of(self.notebook).get("device") == "cpu")
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
@@ -118,6 +132,14 @@ class Study:
                 error.key, error.cause, self.sources.get(error.key.split(".")[0], self.name)
             ) from None
 
+    def with_parameter(self, name: str, value: object) -> "Study":
+        """One that only the runner sets, so that no notebook has to declare it."""
+        notebook = deepcopy(self.notebook)
+        for cell in notebook.cells:
+            if "parameters" in cell.metadata.get("tags", []):
+                cell.source += f"\n{name} = {value!r}"
+        return replace(self, notebook=notebook)
+
     def without(self, tag: str) -> NotebookNode:
         """A job leaves out the cells tagged "report", and a report those tagged "measure"."""
         cells = [cell for cell in self.notebook.cells if tag not in cell.metadata.get("tags", [])]
@@ -125,7 +147,7 @@ class Study:
 
 
 def study_names(root: Path) -> list[str]:
-    return sorted(path.stem for path in root.glob("params/*.yaml"))
+    return sorted(yaml_files(root / "params"))
 
 
 def several_studies(
@@ -136,10 +158,13 @@ def several_studies(
     Given only shapes, the studies of models are left out, and the other way round.
     """
     plain = [Study.load(root, name, "default", {}) for name in dict.fromkeys(names)]
-    chosen = [study for study in plain if profile in study.profiles] or plain
+    chosen = [
+        study for study in plain if spelt_as_in(study.profiles, profile) in study.profiles
+    ] or plain
     known = {key for study in chosen for key in study.values}
+    overrides = _spelt_alike(overrides, known, COMMAND_LINE)
     for key in overrides:
-        _check_known(key, known, "parameter", COMMAND_LINE)
+        check_known(key, known, "parameter", COMMAND_LINE)
     if subjects := overrides.keys() & SUBJECTS:
         chosen = [study for study in chosen if subjects & study.values.keys()]
     return [

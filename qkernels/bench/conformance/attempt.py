@@ -13,6 +13,7 @@ from qkernels.bench.conformance.hazards import CHANGED, OUTSIDE
 from qkernels.bench.conformance.judging import Expected
 from qkernels.bench.contender import Contender, Unsupported
 from qkernels.bench.stopwatch import wait_for
+from qkernels.privacy import without_folders
 
 RAISED, MISSHAPEN, WRONG, UNSTABLE = "raised", "misshapen", "wrong", "unstable"
 _GUARD_ROWS = 256
@@ -84,7 +85,9 @@ class Attempt:
         except Wrong as error:
             self.faults.append(Fault(MISSHAPEN, str(error)))
         except Exception as error:
-            self.faults.append(Fault(RAISED, f"raised {type(error).__name__}: {error}"))
+            self.faults.append(
+                Fault(RAISED, without_folders(f"raised {type(error).__name__}: {error}"))
+            )
         else:
             self._judge(first)
             self._compare(first, others)
@@ -130,7 +133,7 @@ class Attempt:
         x = problem.x.to(y.dtype)
         expected = Expected.of(x, problem.w, problem.experts, activations)
         expected = replace(expected, room=expected.room + problem.negligible)
-        if y.numel() and not expected.room.isfinite().any() and not expected.y.isnan().any():
+        if y.numel() and not expected.room.isfinite().any() and expected.y.isfinite().all():
             raise Unsupported(f"{y.dtype} cannot hold these weights or their results")
         excess, flat = expected.excess(y), y.flatten(0, -2)
         fault = Fault(WRONG, "", excess, flat, expected.y)

@@ -151,6 +151,13 @@ def _nan_scale(s: Source) -> Problem:
     return s.problem(w=s.edited(lambda rows: rows.factors[scale.name][-1, -1].fill_(torch.nan)))
 
 
+def _not_finite(value: float, s: Source) -> Problem:
+    """In one token, away from the start of any group. The tokens around it must stay right."""
+    x = s.normal(s.m, s.k)
+    x[s.m // 2 : s.m // 2 + 1, s.k // 2 + 5] = value
+    return s.problem(x)
+
+
 def _outliers(s: Source) -> Problem:
     x, dense = s.normal(s.m, s.k), s.normal(*s.shape)
     x[:, 5::24] *= 1000
@@ -233,6 +240,8 @@ DRAWS: dict[str, Callable[[Source], Problem]] = {
     "largest scales": partial(_scaled, True),
     "smallest scales": partial(_scaled, False),
     "a NaN scale": _nan_scale,
+    "a NaN in x": partial(_not_finite, torch.nan),
+    "an infinity in x": partial(_not_finite, torch.inf),
     "outliers": _outliers,
     "transposed x": partial(_strided, lambda s: (1, s.m), 0),
     "padded x": partial(_strided, lambda s: (s.k + 32, 1), 0),

@@ -5,11 +5,14 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 
 import torch
 
 from qkernels.bench.conformance import hazards
 from qkernels.bench.conformance.attempt import MISSHAPEN, RAISED, Attempt, Fault
+from qkernels.bench.conformance.autotuning import config_number
 from qkernels.bench.conformance.draws import DRAWS, Problem, Source
 from qkernels.bench.conformance.hazards import (
     BFLOAT16,
@@ -66,6 +69,7 @@ class Examination:
         self.room = Room(self.contender.n_multiple, k_step, self.contender.max_m, self.gathered)
         self.outcomes = {hazard: Outcome() for hazard in hazards.cases(self.room, self.seed)}
         self._costs: list[tuple[Trial, float]] = []
+        self._autotuned = False
         self._deadline = time.monotonic() + self.seconds
 
     def run(self, only: Collection[str] | Trial = ()) -> dict[str, Outcome]:
@@ -156,7 +160,10 @@ class Examination:
                 launches.interpreted and hazard == hazards.ATOMICS,
                 "Triton's interpreter runs one program at a time",
             ),
-            (launches.untuned and hazard == hazards.TUNING, "Triton cannot autotune without a GPU"),
+            (
+                launches.interpreted and self._autotuned and hazard == hazards.TUNING,
+                "Triton cannot autotune without a GPU",
+            ),
             (
                 hazard == hazards.OUTLIERS and self.contender.activations == "int8",
                 "the int8 bound is for normal data",
@@ -186,6 +193,27 @@ class Examination:
         if len(self._costs) > 1 and 3 * estimate > self._deadline - time.monotonic():
             raise Unsupported(f"too slow for {self.seconds:g} s: pass more seconds=")
 
+    def _attempt(self, problem: Problem, trial: Trial) -> Attempt:
+        """With each autotuned config, up to the first that fails. Its time is that of them all."""
+        attempt = partial(Attempt, self.contender, problem, trial.dtype, self.device)
+        if trial.hazard == hazards.TUNING and self.device.type != "cpu":
+            return attempt()
+        done, seconds = [], 0.0
+        for index in count():
+            with config_number(index) as forced:
+                last = attempt()
+            self._autotuned |= forced.count > 1
+            seconds += last.seconds
+            if not forced.unfit:
+                done.append(last)
+                named = f", with the config {'; '.join(forced.configs)}" * (forced.count > 1)
+                last.faults = [replace(f, reason=f.reason + named) for f in last.faults]
+            if (done and done[-1].faults) or index + 1 >= forced.count:
+                break
+        chosen = done[-1] if done else last
+        chosen.seconds = seconds
+        return chosen
+
     def _faults(self, trial: Trial) -> list[Found]:
         self._check_shows(trial)
         self._check_affordable(trial)
@@ -193,14 +221,11 @@ class Examination:
         problem = DRAWS[trial.draw](Source(self.format, *sizes))
         self._check_affordable(trial, problem.calls + 35 * bool(problem.probe))
 
-        def attempt(given: Problem) -> Attempt:
-            return Attempt(self.contender, given, trial.dtype, self.device)
-
-        if problem.probe and attempt(problem.probe).faults:
+        if problem.probe and self._attempt(problem.probe, trial).faults:
             raise Unsupported(f"the kernel does not take {problem.w.format}")
         if problem.before:
-            attempt(problem.before)
-        done = attempt(problem)
+            self._attempt(problem.before, trial)
+        done = self._attempt(problem, trial)
         self._check_shows(trial)  # only now may it be known that the kernel is interpreted
         if trial.m and done.seconds:
             self._costs.append((trial, done.seconds))

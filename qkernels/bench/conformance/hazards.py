@@ -23,7 +23,6 @@ CHANGED = "a changed input"
 OUTSIDE = "a write outside the output"
 WATCHED = (CHANGED, OUTSIDE)
 """These have no trials of their own: they are looked for in all the others."""
-"""These two are watched for in every trial."""
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -112,6 +111,7 @@ def cases(room: Room, seed: int) -> dict[str, list[Case]]:
         "half-precision overflow inside": _each("x near 60,000", k=256),
         "zero or tiny groups": _each("zeros in x", "1e-30 in x", "zeros in w", "1e-30 in w"),
         "extreme scales": _each("largest scales", "smallest scales", "a NaN scale", k=256),
+        "a NaN or infinity in x": _each("a NaN in x", "an infinity in x", m=3, k=256),
         OUTLIERS: _each("outliers", m=4, n=256, k=256),
         "strided input": _each(
             *(draw for draw in DRAWS if draw.endswith(" x") and " in " not in draw), k=256

@@ -55,8 +55,8 @@ class Expected:
         return cls(y, room)
 
     def excess(self, y: Tensor) -> Tensor:
-        """Each output's error over its room. Where NaN is right, any finite output is wrong."""
+        """Each output's error over its room. Where no finite one is right, any is wrong."""
         y = y.flatten(0, -2).double()
         ratio = ((y - self.y).abs() / self.room).nan_to_num(torch.inf, torch.inf)
         ratio = ratio.where(self.room.isfinite(), 0)
-        return ratio.masked_fill(self.y.isnan() & y.isfinite(), torch.inf)
+        return ratio.masked_fill(~self.y.isfinite() & y.isfinite(), torch.inf)

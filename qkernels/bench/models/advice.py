@@ -16,6 +16,7 @@ from qkernels.bench.models.harness import Course, Runner, generate
 from qkernels.bench.models.planning import Budget, cheapest
 from qkernels.bench.models.prediction import PROMPT, TOKEN, Predictor
 from qkernels.bench.models.texts import WINDOWS, Text
+from qkernels.bench.sharing import alone_on
 from qkernels.bench.stopwatch import short, torch_threads
 from qkernels.bench.supervisor import Measurement
 from qkernels.bench.workload import origin_of
@@ -124,6 +125,18 @@ def advise(
     text_tokens: int,
 ) -> list[Measurement]:
     """A race for each distinct matmul, and then the model's."""
+    with alone_on(course.device):
+        return _advise(source, formats, course, budget, text, text_tokens)
+
+
+def _advise(
+    source: Source,
+    formats: Sequence[str],
+    course: Course,
+    budget: str,
+    text: Text | None,
+    text_tokens: int,
+) -> list[Measurement]:
     asked = Budget.of(budget)
     named = [*formats, *[asked.kind] * (not asked.amount)]
     advisor = _Advisor(source, [*dict.fromkeys(map(get_format, named))], course)
@@ -188,7 +201,7 @@ def advise(
     used = round(sum(predictor.used(m) * m.shape.numel() for m in advisor.matrices))
     done = harness.race(runners, course, facts, origin, used)
 
-    rests = [predictor.rest(median(t[p] for t in stand_in.times), p) for p in (PROMPT, TOKEN)]
+    rests = [predictor.rest(median(done.races[0][p].samples), p) for p in (PROMPT, TOKEN)]
     variants = [Variant(DENSE, advisor.dense_bytes)] + [
         Variant(
             name,

@@ -20,6 +20,7 @@ from qkernels.bench.models.facts import DENSE, ModelFacts, Variant
 from qkernels.bench.models.fidelity import divergence
 from qkernels.bench.models.harness import Course, Runner, generate
 from qkernels.bench.peers import llama
+from qkernels.bench.sharing import alone_on
 from qkernels.bench.stopwatch import short
 from qkernels.bench.supervisor import Measurement
 from qkernels.bench.workload import origin_of
@@ -141,6 +142,7 @@ def _budget(
         return harness.race(runners, course, facts, origin, weights, metering)
 
 
+@alone_on("cpu")
 def token_budgets(source: Source, formats: Sequence[str], course: Course) -> list[Measurement]:
     """On a CPU. A dense checkpoint is quantized to each format in turn."""
     course.check(source.config)

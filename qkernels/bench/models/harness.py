@@ -14,7 +14,16 @@ from qkernels.bench.limits import Prober
 from qkernels.bench.machine import describe, versions
 from qkernels.bench.models.facts import ModelFacts
 from qkernels.bench.sharing import using
-from qkernels.bench.stopwatch import SETTLE_SECONDS, interleave, short, torch_threads, wait_for
+from qkernels.bench.stopwatch import (
+    SETTLE_SECONDS,
+    calmest_rounds,
+    is_disturbed,
+    short,
+    taken,
+    torch_threads,
+    wait_for,
+    watching,
+)
 from qkernels.bench.supervisor import Measurement
 
 IDS = 32
@@ -76,7 +85,10 @@ class Runner:
 
     case: Case
     run: Callable[[], Times] = lambda: (0, 0)
-    times: list[Times] = field(default_factory=list)
+    prompts: list[float] = field(default_factory=list)
+    samples: list[float] = field(default_factory=list)
+    """Seconds a token."""
+    waits: list[float] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -92,13 +104,15 @@ class Runner:
 
     def turn(self) -> None:
         time.sleep(SETTLE_SECONDS)
-        self.times.append(self.run())
+        with watching(self.waits):
+            prompt, token = self.run()
+        self.prompts.append(prompt)
+        self.samples.append(token)
 
-    def cases(self, course: Course) -> list[Case]:
-        phases = ((course.prompt, 0), (1, 1))
-        return [
-            replace(self.case, m=m, samples=[short(t[at]) for t in self.times]) for m, at in phases
-        ]
+    def cases(self, course: Course, kept: list[int]) -> list[Case]:
+        case = replace(self.case, disturbed=is_disturbed(self, kept))
+        phases = ((course.prompt, self.prompts), (1, self.samples))
+        return [replace(case, m=m, samples=[*map(short, taken(t, kept))]) for m, t in phases]
 
 
 def race(
@@ -117,7 +131,7 @@ def race(
         for runner in running:  # it compiles now
             runner.run()
         turns = [*(runner.turn for runner in running), *more, prober.turn(course.threads)]
-        interleave(turns, course.rounds)
-    cases = [case for runner in runners for case in runner.cases(course)]
+        kept = calmest_rounds(turns, course.rounds, running)
+    cases = [case for runner in runners for case in runner.cases(course, kept)]
     subject = (facts.name, weights, 1, origin, "cold", course.seed)
     return Measurement(machine, versions(), *subject, prober.limits(), [cases], model=facts)

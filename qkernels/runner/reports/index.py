@@ -9,8 +9,10 @@ from urllib.parse import quote
 import pandas as pd
 
 from qkernels.atomic import write_atomically
-from qkernels.results.store import RESULTS, ResultsError
+from qkernels.privacy import anonymous
+from qkernels.results.store import RESULTS, ResultsError, read_all
 from qkernels.results.table import stored
+from qkernels.results.views import page_folder
 from qkernels.runner.params import ParamsError, project_root
 from qkernels.runner.reports.page import write_page
 from qkernels.runner.reports.study import REPORT, SUMMARY, check_inside, finding_of
@@ -27,18 +29,32 @@ class _Entry(NamedTuple):
     links: dict[str, str]
 
 
-def _entry(place: Path, tables: list[pd.DataFrame]) -> _Entry:
+def _entries(place: Path, tables: list[pd.DataFrame]) -> list[_Entry]:
+    """The main run's, and then those of the other runs that have a report."""
     outputs, machine = place.parents[1], place.parent.name
     try:
         check_inside(place)
-        if (place / RESULTS).exists():
-            tables.append(stored(place).assign(machine=machine, study=place.name))
+        results = read_all(place / RESULTS)
+        if results.main:
+            table = stored(place, results.main.records)
+            tables.append(table.assign(machine=machine, study=place.name))
     except ResultsError as error:
-        return _Entry(machine, str(error).replace(str(outputs), outputs.name), {})
-    files = {"report": REPORT, "summary": SUMMARY, "data": RESULTS}
-    start = quote(bytes(place.relative_to(outputs)).replace(b"\\", b"/"))
-    links = {name: f"{start}/{file}" for name, file in files.items() if (place / file).exists()}
-    return _Entry(machine, finding_of(place) or "Not drawn yet: run qkernels report.", links)
+        return [_Entry(machine, anonymous(str(error).replace(str(outputs), outputs.name)), {})]
+
+    def entry(name: str, page: Path) -> _Entry:
+        files = {"report": page / REPORT, "summary": page / SUMMARY, "data": place / RESULTS}
+        links = {
+            what: quote(bytes(file.relative_to(outputs)).replace(b"\\", b"/"))
+            for what, file in files.items()
+            if file.exists()
+        }
+        return _Entry(name, finding_of(page) or "Not drawn yet: run qkernels report.", links)
+
+    others = (
+        (f"{machine}, another run on {one.run.started:%Y-%m-%d}", page_folder(place, key))
+        for key, one in results.others.items()
+    )
+    return [entry(machine, place), *(entry(*o) for o in others if (o[1] / REPORT).exists())]
 
 
 def _question(name: str) -> str:
@@ -54,7 +70,7 @@ def write_index(outputs: Path) -> Path:
     studies, tables = dict[str, list[_Entry]](), list[pd.DataFrame]()
     files = (file for name in (REPORT, RESULTS) for file in outputs.glob(f"*/*/{name}"))
     for place in sorted({file.parent for file in files}, key=lambda p: p.parts[::-1]):
-        studies.setdefault(place.name, []).append(_entry(place, tables))
+        studies.setdefault(place.name, []).extend(_entries(place, tables))
     page, text = ["<h1>qkernels results</h1>"], ["# qkernels results"]
     if tables and (figure := plots.across_machines(pd.concat(tables, ignore_index=True))):
         picture, about = plots.save(figure, outputs / FIGURE), "Each study on each machine"
