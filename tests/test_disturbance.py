@@ -59,6 +59,21 @@ def test_a_shared_core_is_noticed():
     assert stopwatch.is_disturbed(lane, kept)
 
 
+def test_only_a_working_threads_wait_counts(tmp_path, monkeypatch):
+    def set_waits(worker, watchdog):
+        for name, line in {"1": f"5000000 {worker} 9", "2": f"12000 {watchdog} 1"}.items():
+            (tmp_path / name).mkdir(exist_ok=True)
+            (tmp_path / name / "schedstat").write_text(line)
+
+    monkeypatch.setattr(stopwatch, "_THREADS", tmp_path)
+    waits = []
+    for after in [(0, 10**12), (10**12, 0)]:
+        set_waits(0, 0)
+        with stopwatch.watching(waits):
+            set_waits(*after)
+    assert waits[0] == 0 < waits[1]
+
+
 @pytest.mark.parametrize("who", ["dot", "ggml"])
 def test_a_disturbed_case_is_in_no_ratio_and_no_figure(who):
     busy = [case(name, 275, m=2, disturbed=name == who) for name in ("dot", "ggml")]

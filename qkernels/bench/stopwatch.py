@@ -19,10 +19,14 @@ from qkernels.garbage import no_collection
 TURN_SECONDS = 0.006
 SETTLE_SECONDS = 0.02
 """For the idle threads of a pool to stop spinning, and so to stop taking cores from others."""
+_THREADS = Path("/proc/self/task")
 _WAITING = 0.25
 """Of a turn. If a thread waited for a core this long, the turn was disturbed."""
 _OUTLIER = 4
 """So was a turn that took this many times as long as its contender's fastest."""
+_WORKER_NS = 10**6
+"""A thread that has run for less, like a timeout's, does none of the work. It waits behind those
+that do whenever they fill the cores."""
 
 
 def short(number: float) -> float:
@@ -49,9 +53,11 @@ def wait_for(x: Tensor) -> None:
 def _waited() -> dict[Path, int]:
     """Nanoseconds that each thread has been ready to run without a core. Only Linux says."""
     found = {}
-    for file in Path("/proc/self/task").glob("*/schedstat"):
+    for file in _THREADS.glob("*/schedstat"):
         with suppress(OSError):  # the thread has ended
-            found[file] = int(file.read_bytes().split()[1])
+            ran, waited, _ = map(int, file.read_bytes().split())
+            if ran > _WORKER_NS:
+                found[file] = waited
     return found
 
 
@@ -61,7 +67,7 @@ def watching(waits: list[float]) -> Iterator[None]:
     before, start = _waited(), time.monotonic_ns()
     yield
     elapsed = max(1, time.monotonic_ns() - start)
-    longest = max((now - before.get(thread, 0) for thread, now in _waited().items()), default=0)
+    longest = max((now - before.get(thread, now) for thread, now in _waited().items()), default=0)
     waits.append(longest / elapsed)
 
 

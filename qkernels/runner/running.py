@@ -60,7 +60,9 @@ def _lost_cases(job: Job, records: Iterable[Record], warn: Say) -> Iterator[str]
     """Our own kernels that were wrong or failed. A peer's mishap is only a warning."""
     cases = [case for record in records for race in record.measurement.races for case in race]
     if busy := sum(case.disturbed for case in cases):
-        warn(f"{job.title}: a busy machine disturbed {busy} cases; FORCE=1 measures them again")
+        warn(
+            f"{job.title}: a busy machine disturbed {busy} of its cases; FORCE=1 measures it again"
+        )
     lines = {
         f"{job.title}: {case.contender} on {case.format}, {case.status}: {case.reason}": case.ours
         for case in cases
