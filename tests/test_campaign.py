@@ -120,9 +120,9 @@ def test_merging_twice_is_merging_once_and_the_report_draws(archive, project):
     assert CliRunner().invoke(app, ["report"]).exit_code == 0
     report = "".join(Path(MEMBER).with_name("report.html").read_text().split())
     for target in (
-        "thebestquantizedpeer</td><td>1.0</td><td>3.0",
-        "Humming</td><td>2.0</td><td>3.0",
-        "bfloat16</td><td>0.9</td><td>5.0",
+        "thebestquantizedpeer</td><td>1</td><td>3.00",
+        "Humming</td><td>2</td><td>3.00",
+        "bfloat16</td><td>0.9</td><td>5.00",
     ):
         assert target in report
 
