@@ -25,6 +25,8 @@ _PATH = re.compile(rf"{_ROOT} (?: (?!{_FILE}) {_FOLDER} )*", re.VERBOSE)
 
 def without_folders(text: str) -> str:
     """Each absolute path becomes its last name. In doubt, too much is taken out."""
+    if "/" not in text and "\\" not in text:  # as in nearly every row of a table
+        return text
     for known in (Path.cwd(), Path.home()):  # whatever their names hold
         text = text.replace(f"{known}{os.sep}", "/") if known.parts[2:] else text
     return _PATH.sub("", text)

@@ -208,6 +208,16 @@ def test_both_studies_from_the_command_to_the_plan(project, command):
         assert "jobs" in file.parts or str(project.parent).encode() not in file.read_bytes()
 
 
+def test_the_budget_shows_the_activations_that_were_last_asked_for(project, command):
+    saved("gpt2", project / "model")
+    for activations in ("int8", "exact", "int8"):
+        settings = f"{SMALL}, formats: q8_0, activations: {activations}"
+        run = command("figures", "--study=model_budget", "--model=model", "--set", settings)
+        assert run.exit_code == 0, run.output
+        shown = results.load("outputs", "model_budget", main=True).query("ours")
+        assert set(shown.activations) == {activations}
+
+
 def test_a_config_is_advised_on_and_its_budget_is_a_skip_with_the_reason(project, command):
     tiny("gpt2").config.save_pretrained("bare")
     run = command("figures", "--model", "bare/config.json", "--set", f"{SMALL}, formats: q8_0")

@@ -53,6 +53,7 @@ MAKE_LINES = [
 
 @pytest.mark.parametrize("line", MAKE_LINES)
 def test_every_make_figures_line_plans(project, command, line):
+    assert len(MAKE_LINES) > 3
     need_models(line)
     Path("mine.py").write_text("def fast(x, w): ...")
     settings = (word.split("=", 1) for word in shlex.split(line, comments=True))

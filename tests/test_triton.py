@@ -44,7 +44,7 @@ def test_every_tiling_that_the_tuner_may_choose(weight, m):
     w, x = weight((136, 288), "q4_0"), torch.randn(m, 288).bfloat16()
     problem, _ = problem_of(w.format, x.dtype, m, w.shape)
     tried, unfit = configs.candidates(problem, configs.gpu_of(w.device)), []
-    tried += [config._replace(splits=2 + i) for i, config in enumerate(tried[:3])]
+    tried += [config._replace(splits=parts) for config in tried[:3] for parts in (2, 3, 4)]
     if not w.data.is_cuda:  # the interpreter has no pipeline, so stages change nothing
         tried = list(dict.fromkeys(config._replace(stages=3) for config in tried))
     for config in tried:
@@ -93,6 +93,7 @@ def test_the_same_bits_every_time(weight, m):
     )
     config = configs.default(problem, configs.gpu_of(w.device))._replace(splits=4)
     assert repeats(partial(launch.Plan(w.layout, problem, config, w.device), x, w.data))
+    assert repeats(partial(qk.matmul, x.half(), w))
 
 
 @triton.jit

@@ -84,8 +84,8 @@ def _beside(folder: Path) -> Iterator[list[Path]]:
 _modules: dict[Path, tuple[ModuleType, list[Path], list[bytes]]] = {}
 
 
-def _module(path: Path) -> tuple[ModuleType, list[Path]]:
-    """The module and its files. It is loaded again if one of them has been edited."""
+def _module(path: Path) -> ModuleType:
+    """It is loaded again if its file, or a neighbour that it imports, has been edited."""
     if path not in _modules or _modules[path][2] != list(map(Path.read_bytes, _modules[path][1])):
         name = f"guest_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
         spec = spec_from_file_location(name, path)
@@ -101,11 +101,11 @@ def _module(path: Path) -> tuple[ModuleType, list[Path]]:
             ) from error
         files = [path, *neighbours]
         _modules[path] = module, files, list(map(Path.read_bytes, files))
-    return _modules[path][:2]
+    return _modules[path][0]
 
 
 def _loaded(path: Path, name: str) -> Contender:
-    found = getattr(_module(path)[0], name, None)
+    found = getattr(_module(path), name, None)
     if not callable(found) and not isinstance(found, Contender):
         raise ValueError(f"{path.name} has no function {name!r}")
     return contender_of(found)

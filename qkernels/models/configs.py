@@ -37,8 +37,9 @@ def check_limits(facts: Mapping[str, Any], source: object) -> None:
     for key, value in facts.items():
         if isinstance(value, Mapping):
             check_limits(value, source)
+            continue
         largest = max((n for n in tree_leaves(value) if isinstance(n, int | float)), default=0)
-        for ending, most in LIMITS.items() if not isinstance(value, Mapping) else ():
+        for ending, most in LIMITS.items():
             if largest > most and re.search(rf"(^|[._])({ending})$", key):
                 raise ValueError(f"{source} has {largest} for {key}, and the limit is {most}")
 

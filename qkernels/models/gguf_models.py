@@ -90,11 +90,8 @@ def _values(model: Any) -> dict[str, Value]:
 def write(model: Any, path: Path) -> None:
     """The model's very blocks, for llama.cpp to run. The file has no vocabulary."""
     config, name = model.config, known(model.config.model_type, OF_TYPE)
-    writer, values, (own, divisors) = (
-        gguf.GGUFWriter(path, name),
-        _values(model),
-        metadata_of(config),
-    )
+    own, divisors = metadata_of(config)
+    writer, values = gguf.GGUFWriter(path, name), _values(model)
     add: Any = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in own.items():
         add[type(value)](f"{name}.{key}", value)

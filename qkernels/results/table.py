@@ -132,7 +132,7 @@ def load(outputs: str | Path, study: str, *, main: bool = False) -> pd.DataFrame
     A notebook's `p.outputs_path` gives that notebook's run, and the other machines' main runs.
     A damaged file is named in a warning and left out.
     """
-    rows, view = [], None if isinstance(outputs, str) else view_of(outputs)
+    rows, view = [], view_of(outputs)
     outputs = Path(outputs)
     for path in sorted(outputs.glob(f"*/{study}/{RESULTS}")):
         machine = path.parents[1].name
@@ -140,8 +140,11 @@ def load(outputs: str | Path, study: str, *, main: bool = False) -> pd.DataFrame
             results = read_all(path)
             records = results.records
             if view or main:
-                own = view and view.machine == machine
-                one = view.choose(results, study) if view and own else results.main
+                one = (
+                    view.choose(results, study)
+                    if view and view.machine == machine
+                    else results.main
+                )
                 records = one.records if one else []
             rows += _checked_rows(path, machine, records)
         except ResultsError as error:
@@ -154,9 +157,8 @@ def load(outputs: str | Path, study: str, *, main: bool = False) -> pd.DataFrame
 def stored(path: Path, records: Iterable[Record] | None = None) -> pd.DataFrame:
     """Of one results file, or of a folder's; or of some `records` that were read from it."""
     file = results_file(path)
-    if not (
-        rows := _checked_rows(file, "", read_all(file).records if records is None else records)
-    ):
+    rows = _checked_rows(file, "", read_all(file).records if records is None else records)
+    if not rows:
         raise ResultsError(f"there are no results in {file}")
     return _table(rows)
 

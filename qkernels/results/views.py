@@ -60,8 +60,12 @@ class Viewed(_Path):
         return viewed
 
 
-def view_of(path: Path) -> View | None:
+def view_of(path: str | Path) -> View | None:
     return path.view if isinstance(path, Viewed) else None
+
+
+def _place_of(path: Path) -> Path:
+    return path.place if isinstance(path, Viewed) and path.view else path
 
 
 def folder(outputs: Path, machine: str, study: str) -> Path:
@@ -79,9 +83,7 @@ def folder(outputs: Path, machine: str, study: str) -> Path:
 
 def shown(here: Path) -> tuple[Results, RunRecords | None]:
     """All that a study's folder has, and the run that it shows."""
-    place, view = (
-        (here.place, here.view) if isinstance(here, Viewed) and here.view else (here, None)
-    )
+    place, view = _place_of(here), view_of(here)
     results = store.read_all(store.results_file(place))
     return results, view.choose(results, place.name) if view else results.main
 
@@ -90,7 +92,7 @@ def save(measurement: Measurement | Iterable[Measurement], place: Path, job: str
     """Store measurements. Those of a `job` go to its own file, which says that it is done."""
     several = [measurement] if isinstance(measurement, Measurement) else list(measurement)
     if not (isinstance(place, Viewed) and place.view and place.view.begin):
-        return store.save(several, getattr(place, "place", place), job)
+        return store.save(several, _place_of(place), job)
     # A cell that is run again may have been edited, so its new records replace all its old ones.
     runs, study = place.view.runs, place.place.name
     subject = digest([(one.shape, one.origin, one.cache) for one in several])[:8]
@@ -128,7 +130,8 @@ def _caveats(results: Results, one: RunRecords) -> Iterator[str]:
         for name in names & {case.contender for r in newer for case in r.cases.values()}:
             later[name] = f"{other.started:%Y-%m-%d}" if name in broken else ""
     for name, day in sorted(later.items()):
-        yield from [f"a later run, on {day}, found {name} wrong or failing."] * bool(day)
+        if day:
+            yield f"a later run, on {day}, found {name} wrong or failing."
     last = max(results.runs, key=lambda run: run.started, default=run)
     if last.started > results.measured[-1].run.started:
         yield f"the latest run, on {last.started:%Y-%m-%d}, gave no result."

@@ -47,7 +47,7 @@ def of_profile(study: str, profile: str) -> dict[str, Any]:
     return stored(values | Params.of(values | {"device": "cpu"}).model_dump(include=set(values)))
 
 
-def _spelt_alike(items: list[Any]) -> set[str]:
+def _in_one_spelling(items: list[Any]) -> set[str]:
     return {re.sub(r"[X*\N{MULTIPLICATION SIGN}]", "x", str(i)).replace(" ", "") for i in items}
 
 
@@ -58,7 +58,9 @@ def _asks_for(key: str, given: Any, usual: Any) -> bool:
         return False
     if key == "without":
         return set(given) <= set(usual)
-    return bool(usual) and _spelt_alike(usual) <= _spelt_alike(given)  # [] may stand for all
+    return bool(usual) and _in_one_spelling(usual) <= _in_one_spelling(
+        given
+    )  # [] may stand for all
 
 
 def _is_full(study: str, parameters: Mapping[str, Any]) -> bool:

@@ -126,99 +126,95 @@ def advise(
 ) -> list[Measurement]:
     """A race for each distinct matmul, and then the model's."""
     with alone_on(course.device):
-        return _advise(source, formats, course, budget, text, text_tokens)
-
-
-def _advise(
-    source: Source,
-    formats: Sequence[str],
-    course: Course,
-    budget: str,
-    text: Text | None,
-    text_tokens: int,
-) -> list[Measurement]:
-    asked = Budget.of(budget)
-    named = [*formats, *[asked.kind] * (not asked.amount)]
-    advisor = _Advisor(source, [*dict.fromkeys(map(get_format, named))], course)
-    predictor = advisor.predictor
-    plans = {fmt.key: advisor.uniform(fmt) for fmt in advisor.formats}
-    plans = {name: plan for name, plan in plans.items() if get_format(name) in plan.values()}
-    stand_in = Runner.of(
-        "stand-in", FITTED.key, course, partial(generate, predictor.stand_in, course)
-    )
-    runners, scores, checked = [stand_in], {}, {}
-    cost, limit = advisor.limit(asked, stand_in)
-
-    free = free_bytes(course.device)
-    if large := [name for name, plan in plans.items() if advisor.nbytes(plan) > free]:
-        room = f"this machine's {free / 1e9:.3g} GB of free memory"
-        advisor.notes.append(f"In {', '.join(large)} it would not fit in {room}.")
-    if real := advisor.real(text, text_tokens):
-        dense, choosing, checking = real
-        sites, options = by_name(dense), {m: m.options(advisor.formats) for m in advisor.matrices}
-        versions = {
-            m.name: {fmt.key: quantized(sites[m.name][0], fmt) for fmt in own}
-            for m, own in options.items()
-        }
-        scores = fidelity.calibrated(dense, versions, choosing, course.activations, course.seed)
-        costs = [[cost(m, fmt) for fmt in own] for m, own in options.items()]
-        if picks := cheapest(costs, [list(scores[m.name].values()) for m in options], limit):
-            plans[PLAN] = {m: own[i] for (m, own), i in zip(options.items(), picks, strict=True)}
-        else:
-            advisor.notes.append(f"No choice of these formats is within {budget}.")
-        models = {DENSE: dense}
-        runners.append(advisor.runner(f"dense-{stand_in.case.dtype}", DENSE, dense))
-        for name, plan in plans.items():
-            weights = {m.name: versions[m.name][fmt.key] for m, fmt in plan.items()}
-            models[name] = with_weights(dense, weights, course.activations)
-            runners.append(advisor.runner("qkernels", name, models[name], plan))
-        checked = dict(
-            zip(models, fidelity.compare(dense, [*models.values()], checking), strict=True)
+        asked = Budget.of(budget)
+        named = [*formats, *[asked.kind] * (not asked.amount)]
+        advisor = _Advisor(source, [*dict.fromkeys(map(get_format, named))], course)
+        predictor = advisor.predictor
+        plans = {fmt.key: advisor.uniform(fmt) for fmt in advisor.formats}
+        plans = {name: plan for name, plan in plans.items() if get_format(name) in plan.values()}
+        stand_in = Runner.of(
+            "stand-in", FITTED.key, course, partial(generate, predictor.stand_in, course)
         )
+        runners, scores, checked = [stand_in], {}, {}
+        cost, limit = advisor.limit(asked, stand_in)
 
-    read = f"{text}, {real[2].numel()} tokens" if real else ""
-    layers = [
-        Layer(
-            m.name,
-            "x".join(map(str, m.shape)),
-            plans[PLAN][m].key if PLAN in plans else "",
-            {fmt: short(score) for fmt, score in scores.get(m.name, {}).items()},
-        )
-        for m in advisor.matrices
-    ]
-    facts = ModelFacts(
-        source.name,
-        course.prompt,
-        course.tokens,
-        [],
-        layers,
-        FITTED.key,
-        budget,
-        read,
-        advisor.notes,
-    )
-    origin = "; ".join(filter(None, [origin_of(source.path, source.name), read, budget]))
-    used = round(sum(predictor.used(m) * m.shape.numel() for m in advisor.matrices))
-    done = harness.race(runners, course, facts, origin, used)
+        free = free_bytes(course.device)
+        if large := [name for name, plan in plans.items() if advisor.nbytes(plan) > free]:
+            room = f"this machine's {free / 1e9:.3g} GB of free memory"
+            advisor.notes.append(f"In {', '.join(large)} it would not fit in {room}.")
+        if real := advisor.real(text, text_tokens):
+            dense, choosing, checking = real
+            sites, options = (
+                by_name(dense),
+                {m: m.options(advisor.formats) for m in advisor.matrices},
+            )
+            versions = {
+                m.name: {fmt.key: quantized(sites[m.name][0], fmt) for fmt in own}
+                for m, own in options.items()
+            }
+            scores = fidelity.calibrated(dense, versions, choosing, course.activations, course.seed)
+            costs = [[cost(m, fmt) for fmt in own] for m, own in options.items()]
+            if picks := cheapest(costs, [list(scores[m.name].values()) for m in options], limit):
+                plans[PLAN] = {
+                    m: own[i] for (m, own), i in zip(options.items(), picks, strict=True)
+                }
+            else:
+                advisor.notes.append(f"No choice of these formats is within {budget}.")
+            models = {DENSE: dense}
+            runners.append(advisor.runner(f"dense-{stand_in.case.dtype}", DENSE, dense))
+            for name, plan in plans.items():
+                weights = {m.name: versions[m.name][fmt.key] for m, fmt in plan.items()}
+                models[name] = with_weights(dense, weights, course.activations)
+                runners.append(advisor.runner("qkernels", name, models[name], plan))
+            checked = dict(
+                zip(models, fidelity.compare(dense, [*models.values()], checking), strict=True)
+            )
 
-    rests = [predictor.rest(median(done.races[0][p].samples), p) for p in (PROMPT, TOKEN)]
-    variants = [Variant(DENSE, advisor.dense_bytes)] + [
-        Variant(
-            name,
-            advisor.nbytes(plan),
-            short(rests[TOKEN] + advisor.seconds(plan, TOKEN)),
-            short(rests[PROMPT] + advisor.seconds(plan, PROMPT)),
-            within_budget=sum(map(cost, plan, plan.values())) <= 1.01 * limit,
-            estimated_kl=short(sum(scores[m.name][f.key] for m, f in plan.items()))
-            if scores
-            else None,
-            note=_stand_ins(name, plan),
-        )
-        for name, plan in plans.items()
-    ]
-    if checked:
-        variants = [
-            replace(v, kl=[*map(short, checked[v.name][0])], perplexity=short(checked[v.name][1]))
-            for v in variants
+        read = f"{text}, {real[2].numel()} tokens" if real else ""
+        layers = [
+            Layer(
+                m.name,
+                "x".join(map(str, m.shape)),
+                plans[PLAN][m].key if PLAN in plans else "",
+                {fmt: short(score) for fmt, score in scores.get(m.name, {}).items()},
+            )
+            for m in advisor.matrices
         ]
-    return [*predictor.races, replace(done, model=replace(facts, variants=variants))]
+        facts = ModelFacts(
+            source.name,
+            course.prompt,
+            course.tokens,
+            [],
+            layers,
+            FITTED.key,
+            budget,
+            read,
+            advisor.notes,
+        )
+        origin = "; ".join(filter(None, [origin_of(source.path, source.name), read, budget]))
+        used = round(sum(predictor.used(m) * m.shape.numel() for m in advisor.matrices))
+        done = harness.race(runners, course, facts, origin, used)
+
+        rests = [predictor.rest(median(done.races[0][p].samples), p) for p in (PROMPT, TOKEN)]
+        variants = [Variant(DENSE, advisor.dense_bytes)] + [
+            Variant(
+                name,
+                advisor.nbytes(plan),
+                short(rests[TOKEN] + advisor.seconds(plan, TOKEN)),
+                short(rests[PROMPT] + advisor.seconds(plan, PROMPT)),
+                within_budget=sum(map(cost, plan, plan.values())) <= 1.01 * limit,
+                estimated_kl=short(sum(scores[m.name][f.key] for m, f in plan.items()))
+                if scores
+                else None,
+                note=_stand_ins(name, plan),
+            )
+            for name, plan in plans.items()
+        ]
+        if checked:
+            variants = [
+                replace(
+                    v, kl=[*map(short, checked[v.name][0])], perplexity=short(checked[v.name][1])
+                )
+                for v in variants
+            ]
+        return [*predictor.races, replace(done, model=replace(facts, variants=variants))]
