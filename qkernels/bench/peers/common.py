@@ -47,7 +47,7 @@ class Integers(NamedTuple):
 
 
 def integers(
-    w: QuantizedWeight, peer: str, bits: Collection[int], least_group: int = 32
+    w: QuantizedWeight, peer: str, bits: Collection[int], least_group: int = 32, expert: int = 0
 ) -> Integers:
     """Groups of over 128 are split, which keeps them on every peer's fast path."""
     fmt = w.format
@@ -56,16 +56,15 @@ def integers(
     if not simple or fmt.bits not in bits or fmt.group < least_group:
         widths = ", ".join(map(str, bits))
         raise Unsupported(f"{peer} holds integers of {widths} bits, a scale and a whole zero point")
-    rows, group = w.canonical(), min(fmt.group, 128)
+    rows, group = w.canonical(expert), min(fmt.group, 128)
     scales = rows.product(fmt.scale)
     zeros = rows.factors.get("zero", torch.full_like(scales, -fmt.table[0], dtype=torch.uint8))
     scales, zeros = (part.repeat_interleave(fmt.group // group, 1) for part in (scales, zeros))
     return Integers(rows.codes, scales, zeros, bool(zeros.eq(2 ** (fmt.bits - 1)).all()), group)
 
 
-def for_half_types(name: str, prepare: Callable[..., Bound], tunes: bool = False) -> Contender:
+def for_half_types(name: str, prepare: Callable[..., Bound], **limits: Any) -> Contender:
     """A GPU peer whose packed weight depends on the type of x."""
     halves = (torch.float16, torch.bfloat16)
-    return Contender(
-        name, partial(prepare, dtype=halves[0]), "exact", halves, ("cuda",), typed=True, tunes=tunes
-    )
+    prepare = partial(prepare, dtype=halves[0])
+    return Contender(name, prepare, dtypes=halves, devices=("cuda",), typed=True, **limits)

@@ -1,13 +1,14 @@
-"""torch's dense matmuls, and its int4 kernels (tinygemm on a GPU). Neither rounds activations."""
+"""torch's dense matmuls, in floats and in 8 bits, and its int4 kernels (tinygemm on a GPU)."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from qkernels.bench.contender import Bound, Call, Contender, Unsupported
+from qkernels.bench.peers.common import for_half_types
 from qkernels.ops import DTYPES
 from qkernels.weight import QuantizedWeight
 
@@ -79,6 +80,52 @@ def _int4(w: QuantizedWeight) -> Bound:
     return Bound(call, (packed, scales_and_zeros), _detail(w.device), own_threads=False)
 
 
+def _round_rows(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In int8 or float8, with a float32 scale [rows, 1]."""
+    most, rows = 127 if dtype == torch.int8 else torch.finfo(dtype).max, rows.float()
+    scales = (rows.abs().amax(1, keepdim=True) / most).clamp(min=torch.finfo(torch.float32).tiny)
+    rows = rows / scales
+    return (rows.round() if dtype == torch.int8 else rows).to(dtype), scales
+
+
+def _int8_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    m = len(x)
+    if m <= 16:  # on a GPU, _int_mm refuses so few rows
+        x = pad(x, (0, 0, 0, 32 - m))
+    codes, x_scales = _round_rows(x, torch.int8)
+    return (torch._int_mm(codes, weight.T) * x_scales * scales.T).to(x.dtype)[:m]
+
+
+def _fp8_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    codes, x_scales = _round_rows(x, weight.dtype)
+    return torch._scaled_mm(
+        codes, weight.T, x_scales, scales.T, out_dtype=x.dtype, use_fast_accum=True
+    )
+
+
+@cache
+def _compiled(fn: Call) -> Call:
+    """Only with max-autotune can the scales be fused into an int8 matmul."""
+    config = torch._dynamo.config
+    config.recompile_limit = config.accumulated_recompile_limit = 4096  # once for each shape
+    return torch.compile(fn, fullgraph=True, dynamic=False, mode="max-autotune-no-cudagraphs")
+
+
+def _eight_bits(w: QuantizedWeight, dtype: torch.dtype, codes: torch.dtype) -> Bound:
+    """As torchao's dynamic quantization: a scale for each row of the weight, and for each token."""
+    name, fn, step = (
+        ("_int_mm", _int8_mm, 8) if codes == torch.int8 else ("_scaled_mm", _fp8_mm, 16)
+    )
+    if any(size % step for size in w.shape):
+        raise Unsupported(f"torch.{name} needs N and K to be multiples of {step}")
+    detail = f"{_detail(w.device)}, {name}"
+    if w.device.type == "cuda":
+        if codes.is_floating_point and torch.cuda.get_device_capability(w.device) < (8, 9):
+            raise Unsupported("float8 needs compute capability 8.9")
+        fn, detail = _compiled(fn), f"{detail}, compiled with max-autotune"
+    return Bound(fn, _round_rows(w.dequantize(), codes), detail, own_threads=False)
+
+
 CONTENDERS = [
     _for_stacks("dense-loop", expert_by_expert, waits=True),
     _for_stacks("dense-grouped", _grouped, waits=False),
@@ -88,5 +135,11 @@ CONTENDERS = [
             str(dtype).replace("torch.", "dense-"), partial(_dense, dtype=dtype), dtypes=(dtype,)
         )
         for dtype in DTYPES
+    ),
+    *(
+        for_half_types(
+            name, partial(_eight_bits, codes=codes), activations="int8-token", tunes=True
+        )
+        for name, codes in (("dense-int8", torch.int8), ("dense-fp8", torch.float8_e4m3fn))
     ),
 ]
