@@ -13,7 +13,7 @@ from qkernels.kernels.layout import Layout, Product, Run
 from qkernels.weight import QuantizedWeight
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-ACTIVATIONS = ("exact", "int8")
+ACTIVATIONS = ("exact", "int8", "int8-token")
 _INDICES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint32)
 
 
@@ -22,14 +22,14 @@ def matmul(
 ) -> Tensor:
     """`x @ w.dequantize().T`: x [..., K] to [..., N], in x's dtype.
 
-    `activations="int8"` first rounds x in groups, as llama.cpp does. A `kernel` other than the
-    weight's own repacks the weight for this one call: use `w.pack(kernel)` to keep the result.
+    `activations="int8"` first rounds x in groups, as llama.cpp does. `"int8-token"` lets a GPU
+    round each token and each row of the weight as a whole. A `kernel` other than the weight's own
+    repacks the weight for this one call: use `w.pack(kernel)` to keep the result.
     """
     facts = _facts(x, w, activations)
     if observed(x):
         _validate(*facts)
-        exact = activations == "exact"
-        return _visible()(x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[0], exact)
+        return _visible(x, w, None, activations, kernel)
     w = w if kernel is None else w.pack(kernel)
     return _plan(w.layout, facts)(x, w.data)
 
@@ -53,10 +53,7 @@ def gather_matmul(
     facts: tuple[Any, ...] = (*_facts(x, w, activations), experts.shape, experts.device)
     if observed(x) or type(experts) is not Tensor:
         _validate(*facts)
-        exact = activations == "exact"
-        return _visible()(
-            x, w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[1], exact, experts
-        )
+        return _visible(x, w, experts, activations, kernel)
     w = w if kernel is None else w.pack(kernel)
     return _plan(w.layout, facts)(x, w.data, experts.long())
 
@@ -71,7 +68,7 @@ def _facts(x: Tensor, w: QuantizedWeight, activations: str) -> tuple[Any, ...]:
 
 def check_activations(activations: str) -> None:
     if activations not in ACTIVATIONS:
-        raise ValueError(f"activations is 'exact' or 'int8', not {activations!r}")
+        raise ValueError(f"activations is 'exact', 'int8' or 'int8-token', not {activations!r}")
 
 
 def _validate(
@@ -118,10 +115,14 @@ def observed(x: Tensor) -> bool:
     )
 
 
-def _visible() -> Run:
+def _visible(
+    x: Tensor, w: QuantizedWeight, experts: Tensor | None, activations: str, kernel: str | None
+) -> Tensor:
     """An op with a gradient takes 24 us of Python a call, and one without takes 6."""
     plain = torch.compiler.is_compiling() and not torch.is_grad_enabled()
-    return torch.ops.qkernels.inference.default if plain else _op
+    op = torch.ops.qkernels.inference.default if plain else _op
+    weight = (w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[-2])
+    return op(x, *weight, activations == "exact", experts, activations == "int8-token")
 
 
 def _orders(layout: Layout, data: Tensor, k: int, experts: Tensor | None) -> Tensor:
@@ -134,8 +135,8 @@ def _orders(layout: Layout, data: Tensor, k: int, experts: Tensor | None) -> Ten
 def _plan(layout: Layout, facts: tuple[Any, ...]) -> Run:
     """Facts are checked once: on a small layer, that takes longer than the kernel."""
     _validate(*facts)
-    x, dtype, _, w, _, activations, *routing = facts
-    product = Product(x, dtype, w[-2], activations == "exact", *routing[:1])
+    x, dtype, device, w, _, activations, *routing = facts
+    product = Product(x, dtype, w[-2], activations, routing[0] if routing else None, device=device)
     if not all(product.y):
         return lambda x, *_: x.new_empty(product.y)
     if not layout.format.permuted:
@@ -149,6 +150,14 @@ def _plan(layout: Layout, facts: tuple[Any, ...]) -> Run:
         return run((x[:, None] if x.ndim == 2 else x).take_along_dim(orders, -1), data, experts)
 
     return permuted
+
+
+def forget_plans() -> None:
+    """So that the next calls on a GPU read the tuning table again."""
+    from qkernels.kernels.gpu import dispatch
+
+    dispatch.plan.cache_clear()
+    _plan.cache_clear()
 
 
 @lru_cache(maxsize=1024)
@@ -179,8 +188,9 @@ def _product(
     n: int,
     exact: bool,
     experts: Tensor | None = None,
+    by_token: bool = False,
 ) -> Tensor:
-    k, activations = x.shape[-1], "exact" if exact else "int8"
+    k, activations = x.shape[-1], "exact" if exact else "int8-token" if by_token else "int8"
     held, shape = holding(
         format, layout, data.device, data.dtype, data.shape, n, k, experts is not None
     )
@@ -203,6 +213,7 @@ def _fake(
     n: int,
     exact: bool,
     experts: Tensor | None = None,
+    by_token: bool = False,
 ) -> Tensor:
     return x.new_empty((*(x.shape[:-1] if experts is None else experts.shape), n))
 
@@ -214,7 +225,8 @@ def _mapped(info: Any, dims: tuple[Any, ...], x: Tensor, *rest: Any) -> tuple[Te
         t.expand(info.batch_size, *t.shape) if dim is None else t.movedim(dim, 0)
         for t, dim in ((x, dims[0]), (rest[6], dims[7]))
     )
-    return _op(x.flatten(0, 1), *rest[:6], experts.flatten(0, 1)).unflatten(0, x.shape[:2]), 0
+    y = _op(x.flatten(0, 1), *rest[:6], experts.flatten(0, 1), *rest[7:])
+    return y.unflatten(0, x.shape[:2]), 0
 
 
 _op = torch.library.custom_op("qkernels::matmul", _product, mutates_args=())
@@ -250,7 +262,7 @@ def _(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, data, format, layout, *_, experts = inputs
+    x, data, format, layout, *_, experts, _ = inputs
     ctx.save_for_backward(data, experts)
     ctx.weight, ctx.shared = (format, layout, x.shape[-1]), x.ndim < output.ndim
 
@@ -258,7 +270,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     data, experts = ctx.saved_tensors
     by_pair = _backward_op(grad, data, *ctx.weight, experts)
-    return by_pair.sum(1) if ctx.shared else by_pair, *[None] * 7
+    return by_pair.sum(1) if ctx.shared else by_pair, *[None] * 8
 
 
 _op.register_autograd(_backward, setup_context=_remember)

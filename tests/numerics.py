@@ -67,8 +67,8 @@ def nmse(y, expected, dim=None):
 def assert_within_bound(y, x, w, activations="exact"):
     expected = reference(x, w)
     assert (y.shape, y.dtype) == (expected.shape, x.dtype)
-    if activations == "int8":
-        assert nmse(y, expected) <= 1e-4
+    if activations != "exact":
+        assert nmse(y, expected) <= {"int8": 1e-4, "int8-token": 3e-4}[activations]
     elif x.dtype == torch.float32:
         assert nmse(y, expected, -1 if y.shape[-1] >= 16 else None).max() <= 1e-8
     else:

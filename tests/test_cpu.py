@@ -63,7 +63,7 @@ def test_every_instruction_set(isa, kernel, fmt, request):
     for m in (1, 2, 7, 18):
         for activations in MODES:
             x = torch.randn(m, 768)
-            run = plan(Product(x.shape, x.dtype, 270, activations == "exact"))
+            run = plan(Product(x.shape, x.dtype, 270, activations))
             assert_within_bound(run(x, data), x, w, activations)
 
 
@@ -110,7 +110,7 @@ def test_runs_in_a_forked_child_although_another_thread_was_compiling():
     expected = qk.matmul(x, w)
 
     def in_the_child():
-        run = cpu.launcher(w.layout, host_isa()).plan(Product(x.shape, x.dtype, 1024, True))
+        run = cpu.launcher(w.layout, host_isa()).plan(Product(x.shape, x.dtype, 1024, "exact"))
         sys.exit(run(x, w.data).tolist() != expected.tolist())
 
     jit._lock.acquire()
@@ -220,7 +220,7 @@ def test_the_cache_tells_formats_apart_and_survives_damage(tmp_path, monkeypatch
 
     def load_and_check():
         for w in weights:
-            run = cpu.launcher(w.layout, host_isa()).plan(Product(x.shape, x.dtype, 20, True))
+            run = cpu.launcher(w.layout, host_isa()).plan(Product(x.shape, x.dtype, 20, "exact"))
             assert_within_bound(run(x, w.data), x, w)
 
     load_and_check()

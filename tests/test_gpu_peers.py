@@ -16,10 +16,10 @@ PACKAGES = {
     "gemlite": "gemlite",
     "marlin": "vllm",
     "machete": "vllm",
-    "dense-int8": "torch",
-    "dense-fp8": "torch",
+    "torch-int8": "torch",
+    "torch-fp8": "torch",
 }
-NMSE = {"humming-w4a8": 2e-4, "dense-int8": 4e-4, "dense-fp8": 2e-3}
+NMSE = {"humming-w4a8": 2e-4, "torch-int8": 4e-4, "torch-fp8": 2e-3}
 """Of those that round x. The others may lose 1e-4 by rounding scales and sums to bfloat16."""
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -55,7 +55,7 @@ def test_each_experts_pairs_fill_whole_blocks(tokens, topk, count, block_m):
 
 @HALVES
 @pytest.mark.parametrize("m", [3, 17])
-@pytest.mark.parametrize("name", ["dense-int8", "dense-fp8"])
+@pytest.mark.parametrize("name", ["torch-int8", "torch-fp8"])
 def test_eight_bit_matmuls_scale_each_token_by_itself(name, m, dtype):
     w = random_weight((64, 256), "int4g128")
     x = (torch.randn(m, 256) * torch.logspace(-2, 2, m)[:, None]).to(dtype)
@@ -70,7 +70,7 @@ def test_eight_bit_matmuls_scale_each_token_by_itself(name, m, dtype):
 def test_int8_matmul_gets_the_rows_that_a_gpu_needs(monkeypatch):
     rows, int_mm = [], torch._int_mm
     monkeypatch.setattr(torch, "_int_mm", lambda a, b: rows.append(len(a)) or int_mm(a, b))
-    call = PEERS["dense-int8"].prepared(random_weight((8, 32), "q4_0"), torch.half)
+    call = PEERS["torch-int8"].prepared(random_weight((8, 32), "q4_0"), torch.half)
     assert [len(call(torch.ones(m, 32).half())) for m in (1, 16, 17)] == [1, 16, 17]
     assert rows == [32, 32, 17]
 
@@ -78,8 +78,8 @@ def test_int8_matmul_gets_the_rows_that_a_gpu_needs(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "shape", "key", "reason"),
     [
-        ("dense-int8", (12, 128), "q4_0", "multiples of 8"),
-        ("dense-fp8", (24, 128), "q4_0", "multiples of 16"),
+        ("torch-int8", (12, 128), "q4_0", "multiples of 8"),
+        ("torch-fp8", (24, 128), "q4_0", "multiples of 16"),
         ("humming", (2, 80, 128), "uint4g64", "multiple of 32"),
         ("humming-w4a8", (64, 128), "q4_1", "a whole zero point"),
         ("marlin", (128, 128), "int3g128", "integers of 4, 8 bits"),
@@ -91,10 +91,10 @@ def test_refusals_say_why(name, shape, key, reason):
         PEERS[name].prepared(random_weight(shape, key), torch.half)
 
 
-def test_gemlite_refuses_an_unknown_autotuning_mode(monkeypatch):
-    monkeypatch.setenv("QKERNELS_GEMLITE_AUTOTUNE", "full")
-    with pytest.raises(ValueError, match="max or fast, not 'full'"):
-        gemlite._library.__wrapped__()
+def test_gemlite_is_never_named_for_a_tuning_that_it_lacks(monkeypatch):
+    monkeypatch.setattr(gemlite, "_MODES", {"fast"})
+    with pytest.raises(Unsupported, match="one way for a whole process"):
+        gemlite.FULLY_TUNED.prepared(random_weight((64, 128), "int4g128"), torch.half)
 
 
 def prepared(name, w, dtype):
@@ -104,7 +104,7 @@ def prepared(name, w, dtype):
     except metadata.PackageNotFoundError:
         pytest.skip(f"needs {PACKAGES[name]}")
     gpu = torch.cuda.get_device_capability()
-    if (name == "machete" and gpu != (9, 0)) or (name == "dense-fp8" and gpu < (8, 9)):
+    if (name == "machete" and gpu != (9, 0)) or (name == "torch-fp8" and gpu < (8, 9)):
         pytest.skip("needs another GPU")
     return PEERS[name].prepared(w, dtype).clone()
 
@@ -126,8 +126,7 @@ def replayed(call, x, **experts):
     ("key", "dtype"), [("int4g128", torch.bfloat16), ("uint4g64", torch.half)], ids=str
 )
 @pytest.mark.parametrize("name", PACKAGES)
-def test_matrices_on_a_gpu(name, key, dtype, monkeypatch):
-    monkeypatch.setenv("QKERNELS_GEMLITE_AUTOTUNE", "fast")
+def test_matrices_on_a_gpu(name, key, dtype):
     w = random_weight((512, 1024), key).to("cuda")
     call = prepared(name, w, dtype)
     for m in (1, 80):

@@ -33,11 +33,13 @@ def kernel(request):
     if request.param != "triton-prefill":
         yield request.param
         return
-    from qkernels.kernels.gpu import launch
+    from qkernels.kernels.gpu import dispatch
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "token_class", lambda m: configs.token_class(max(m, 32)))
+        patch.setattr(dispatch, "token_class", lambda m: configs.token_class(max(m, 32)))
+        qk.ops.forget_plans()
         yield "triton"
+    qk.ops.forget_plans()
 
 
 def test_every_format_meets_its_bounds(kernel, fmt):

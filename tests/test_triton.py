@@ -13,7 +13,8 @@ from qkernels import bench
 from qkernels.bench.check import Reference
 from qkernels.bench.compiling import problem_of
 from qkernels.bench.stopwatch import Lane
-from qkernels.kernels.gpu import configs, tuning
+from qkernels.kernels.gpu import configs, costs, tilings, tuning
+from qkernels.ops import forget_plans
 
 pytest.importorskip("triton")
 
@@ -21,7 +22,8 @@ import triton
 import triton.language as tl
 from triton.runtime.errors import OutOfResources
 
-from qkernels.kernels.gpu import launch
+from qkernels.kernels.gpu import dispatch
+from qkernels.kernels.gpu.plans import Plan, plan_for
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -34,21 +36,35 @@ def weight(triton_ready):
 @pytest.fixture
 def own_table(tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "cache_folder", lambda: tmp_path)
-    launch.forget_plans()
+    forget_plans()
     yield
-    launch.forget_plans()
+    forget_plans()
+
+
+@pytest.fixture
+def always_split(monkeypatch):
+    """Every tile but those of the first rows, however small the weight is."""
+    monkeypatch.setattr(
+        costs,
+        "whole_blocks",
+        lambda p, c, *_: -(-p.n // c.block_n) if c.splits == 1 else p.n // 129,
+    )
 
 
 @pytest.mark.parametrize("m", [2, 7, 30, 260])
-def test_every_tiling_that_the_tuner_may_choose(weight, m):
+def test_every_tiling_that_the_tuner_may_choose(weight, always_split, m):
     w, x = weight((136, 288), "q4_0"), torch.randn(m, 288).bfloat16()
     problem, _ = problem_of(w.format, x.dtype, m, w.shape)
-    tried, unfit = configs.candidates(problem, configs.gpu_of(w.device)), []
-    tried += [config._replace(splits=parts) for config in tried[:3] for parts in (2, 3, 4)]
+    tried, unfit = tilings.candidates(problem, configs.gpu_of(w.device)), []
+    tried = [config for config in tried if not config.experimental]
+    fused = [config for config in tried if config.kernel != "dequantize"]
+    tried += [
+        config._replace(splits=parts) for config, parts in zip(fused, (2, 3, 4), strict=False)
+    ]
     if not w.data.is_cuda:  # the interpreter has no pipeline, so stages change nothing
-        tried = list(dict.fromkeys(config._replace(stages=3) for config in tried))
+        tried = list(dict.fromkeys(config._replace(stages=3, resident=1) for config in tried))
     for config in tried:
-        plan = launch.Plan(w.layout, problem, config, w.device)
+        plan = plan_for(w.layout, problem, config, w.device)
         try:
             assert_within_bound(plan(x.to(w.device), w.data).cpu(), x, w)
         except OutOfResources:  # the tuner passes over those
@@ -63,6 +79,19 @@ def test_weights_too_large_for_float16(triton_ready, name, m):
     w = packed(qk.quantize((torch.rand(64, 256) - 0.1) * 3e5, name), "triton")
     x = (torch.randn(m, 256) * 1e-3).half()
     assert nmse(multiply(x, w), x.double() @ w.dequantize().cpu().double().T) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("q4_0", 1), ("q4_0", 3e5), ("q6_k", 3e5), ("mxfp8", 1e7), ("nvfp4", 1e-3), ("nvfp4", 3e5)],
+)
+def test_dequantizing_first_keeps_float16s_range(triton_ready, name, size):
+    dense = (torch.rand(64, 256) - 0.1) * size
+    w = packed(qk.quantize(dense, name, global_scale=name == "nvfp4"), "triton")
+    x = (torch.randn(40, 256) * 300 / max(size, 30)).half()
+    problem, _ = problem_of(w.format, x.dtype, 40, w.shape)
+    y = plan_for(w.layout, problem, tilings.DEQUANTIZE, w.device)(x.to(w.device), w.data)
+    assert nmse(y.cpu(), x.double() @ w.dequantize().cpu().double().T) < 1e-6
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q4_k", "uint4g32:permuted", "nvfp4"])
@@ -85,14 +114,14 @@ def repeats(call):
 
 
 @pytest.mark.parametrize("m", [1, 40])
-def test_the_same_bits_every_time(weight, m):
+def test_the_same_bits_every_time(weight, always_split, m):
     w = weight((64, 2048))
     x, (problem, _) = (
         torch.randn(m, 2048).to(w.device),
         problem_of(w.format, torch.float, m, w.shape),
     )
-    config = configs.default(problem, configs.gpu_of(w.device))._replace(splits=4)
-    assert repeats(partial(launch.Plan(w.layout, problem, config, w.device), x, w.data))
+    config = tilings.default(problem, configs.gpu_of(w.device))._replace(splits=4)
+    assert repeats(partial(plan_for(w.layout, problem, config, w.device), x, w.data))
     assert repeats(partial(qk.matmul, x.half(), w))
 
 
@@ -117,11 +146,12 @@ def test_tuning_is_remembered_and_used(weight, own_table, monkeypatch, shape):
     """The clock is rigged for one config, and a faster one is broken."""
     w = weight(shape)
     problem, experts = problem_of(w.format, torch.half, 2, shape)
-    default, broken, best, *_ = tried = configs.candidates(problem, configs.gpu_of(w.device))
-    monkeypatch.setattr(configs, "candidates", lambda *_: tried[:4])
-    real = launch.Plan.__call__
+    tried = [c for c in tilings.candidates(problem, configs.gpu_of(w.device)) if not c.experimental]
+    default, broken, best, *_ = tried
+    monkeypatch.setattr(tilings, "candidates", lambda *_: tried[:4])
+    real = Plan.__call__
     monkeypatch.setattr(
-        launch.Plan,
+        Plan,
         "__call__",
         lambda plan, *a, **k: real(plan, *a, **k) * (1.1 if plan.config == broken else 1),
     )
@@ -130,13 +160,28 @@ def test_tuning_is_remembered_and_used(weight, own_table, monkeypatch, shape):
         Lane, "turn", lambda lane: lane.samples.append(times.get(lane.copies[0].func.config, 3))
     )
 
-    assert launch.plan(w.layout, problem, w.device, experts, False).config == default
+    assert dispatch.plan(w.layout, problem, w.device, experts, False).config == default
     done = bench.tune(w, 2, seconds=600)
     assert (done.chosen, next(iter(done.seconds))) == (best, default)
     assert done.rejected[broken].startswith("wrong")
-    assert launch.plan(w.layout, problem, w.device, experts, False).config == best
+    assert dispatch.plan(w.layout, problem, w.device, experts, False).config == best
     assert tuning.tuned(problem._replace(dtype=torch.bfloat16), w.device) is None
     assert tuning.tuned(problem._replace(format=qk.get_format("int4g64")), w.device) is None
+
+
+@pytest.mark.parametrize(("gain", "kept"), [(1.025, False), (1.04, True)])
+def test_an_experimental_config_must_win_by_3_percent(weight, own_table, monkeypatch, gain, kept):
+    w = weight((256, 256), "int2g128")
+    problem, _ = problem_of(w.format, torch.half, 1, w.shape)
+    default, new = tried = tilings.candidates(problem, configs.gpu_of(w.device))[:2]
+    monkeypatch.setattr(tilings, "candidates", lambda *_: tried)
+    times = {default: gain, new: 1}
+    monkeypatch.setattr(
+        Lane, "turn", lambda lane: lane.samples.append(times[lane.copies[0].func.config])
+    )
+    assert (new.experimental, bench.tune(w, seconds=600).chosen == new) == (True, kept)
+    # A call that allows rounding, and would not round, takes that choice too.
+    assert (tuning.tuned(problem._replace(activations="int8"), w.device) == new) == kept
 
 
 def test_tuning_keeps_to_its_time(weight, own_table):

@@ -10,13 +10,14 @@ from qkernels.kernels.layout import bands, float_band
 from qkernels.weight import QuantizedWeight
 
 MIN_OUTPUTS = 256
-INT8_NMSE = 1e-4
+ROUNDED_NMSE = {"int8": 1e-4, "int8-token": 3e-4}
 FLOAT32_NMSE = 1e-8
 HALF_RMS_RATIO = 2
 STRAY = 0.1
 """No output may be off by this share of its usual size: pooling would hide one among thousands."""
-GROSS_NMSE = 1e-3
-"""A tenth of what quantizing to four bits loses. No way of rounding or summing explains more."""
+GROSS_NMSE = {"exact": 1e-3, "int8": 1e-3, "int8-token": 3e-3}
+"""Quantizing to four bits loses 1e-2. No way of rounding or summing explains more than these.
+The last leaves room for fp8 on both sides, which errs by 1.4e-3."""
 
 
 class Wrong(Exception):
@@ -69,8 +70,8 @@ class Reference:
             raise Wrong("the result holds NaN or infinity")
         error = (y.double() - expected).abs_()
         nmse = _ratio(error, expected)
-        if activations == "int8":
-            worst, bound = nmse, INT8_NMSE
+        if activations in ROUNDED_NMSE:
+            worst, bound = nmse, ROUNDED_NMSE[activations]
         elif self.dense is not None:
             worst = nmse
             bound = HALF_RMS_RATIO**2 * _ratio(self.dense[: len(y)] - expected, expected)
@@ -79,9 +80,13 @@ class Reference:
             parts = (t.tensor_split(max(1, len(y) // rows)) for t in (error, expected))
             worst, bound = max(map(_ratio, *parts)), FLOAT32_NMSE
         excess = f"NMSE is {worst:.3g}, and the bound is {bound:.3g}" if worst > bound else ""
-        if excess and worst > GROSS_NMSE:
+        if excess and worst > GROSS_NMSE[activations]:
             raise Wrong(excess)
-        share = max(STRAY, 8 * math.sqrt(nmse)) if excess else STRAY
+        share = max(
+            STRAY,
+            10 * math.sqrt(ROUNDED_NMSE.get(activations, 0)),
+            8 * math.sqrt(nmse) * bool(excess),
+        )
         strays = (error > share * usual + 1e-6 * usual.mean()).nonzero()
         if len(strays):
             raise Wrong(f"{len(strays)} outputs are far off, the first at {strays[0].tolist()}")

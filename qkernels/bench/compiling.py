@@ -8,9 +8,10 @@ import loky
 import torch
 
 from qkernels.formats import Format, get_format
-from qkernels.kernels.gpu import configs
+from qkernels.kernels.gpu import configs, tilings
 from qkernels.kernels.gpu.code import MachineCode
 from qkernels.kernels.gpu.configs import GPUS, Config, Problem
+from qkernels.ops import check_activations
 
 
 @cache
@@ -36,16 +37,22 @@ def target_of(device: torch.device) -> str:
 
 
 def problem_of(
-    fmt: Format, dtype: torch.dtype, m: int, shape: Iterable[int], topk: int = 1
+    fmt: Format,
+    dtype: torch.dtype,
+    m: int,
+    shape: Iterable[int],
+    topk: int = 1,
+    activations: str = "exact",
 ) -> tuple[Problem, int]:
     """The problem that a call poses, and its number of experts."""
     *experts, n, k = shape
     fmt.check_k(k)
+    check_activations(activations)
     if min(m, n, topk, *experts) < 1 or len(experts) > 1:
         raise ValueError(f"there is nothing to do for M={m} and the shape {[*experts, n, k]}")
     if experts:
         return configs.routed(fmt, dtype, n, k, m * topk, experts[0]), experts[0]
-    return Problem(fmt, dtype, configs.token_class(m), n, k), 1
+    return Problem(fmt, dtype, configs.token_class(m), n, k, "plain", activations), 1
 
 
 def machine_code(
@@ -56,11 +63,12 @@ def machine_code(
     gpu: str = "sm_90",
     shape: tuple[int, ...] = (8192, 8192),
     topk: int = 1,
+    activations: str = "exact",
     config: Config | None = None,
 ) -> MachineCode:
     """What `matmul` runs untuned on `gpu`, or with a shape [E, N, K], what `gather_matmul` does."""
     if gpu not in GPUS:
         raise ValueError(f"unknown GPU {gpu!r}; choose one of {', '.join(GPUS)}")
-    problem, experts = problem_of(get_format(format), dtype, m, shape, topk)
-    chosen = config or configs.default(problem, GPUS[gpu])
+    problem, experts = problem_of(get_format(format), dtype, m, shape, topk, activations)
+    chosen = config or tilings.default(problem, GPUS[gpu])
     return compiling(gpu, problem, chosen, experts).result()

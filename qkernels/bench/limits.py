@@ -24,7 +24,7 @@ class Limits:
     read: float
     """Bytes a second."""
     int8: float
-    """Multiply-adds a second. On a GPU, where activations are not rounded, the same as `real`."""
+    """Multiply-adds a second."""
     real: float
     """Multiply-adds a second: float32 on a CPU, float16 on a GPU."""
 
@@ -55,9 +55,12 @@ def _gpu_probes(data: Tensor) -> _Probes:
         return lambda: [way() for _ in range(_GPU_READS)]
 
     square = torch.randn(8192, 8192, dtype=torch.float16, device=data.device)
+    halves, codes = partial(torch.mm, square, square), (square * 30).to(torch.int8)
+    has_int8 = not torch.version.hip and torch.cuda.get_device_capability(data.device) >= (8, 0)
     return {
         "read": (_GPU_READS * data.nbytes, list(map(repeated, readers))),
-        **dict.fromkeys(("int8", "real"), (8192**3, [partial(torch.mm, square, square)])),
+        "int8": (8192**3, [halves, *[partial(torch._int_mm, codes, codes.T)] * has_int8]),
+        "real": (8192**3, [halves]),
     }
 
 

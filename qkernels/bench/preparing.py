@@ -13,7 +13,7 @@ from qkernels.bench.sharing import using
 from qkernels.bench.tuner import tune
 from qkernels.bench.workload import Workload
 from qkernels.create import random_weight
-from qkernels.kernels.gpu import configs
+from qkernels.kernels.gpu import configs, tilings
 
 
 def prepare_triton(
@@ -22,18 +22,23 @@ def prepare_triton(
     """`seconds` of tuning are shared among the cases. Without any, the table stays as it is."""
     shape = workload.shape
     cases = {
-        problem_of(e.format, e.dtype, m, shape, workload.topk)[0]: m
+        problem_of(e.format, e.dtype, m, shape, workload.topk, e.contender.activations)[0]: m
         for e in entries
-        if e.contender.name == "triton" and device.type in e.contender.devices
+        if e.contender.name in ("triton", "triton-int8-token")
+        and device.type in e.contender.devices
         if workload.k % e.format.block == 0
         for m in e.m
     }
-    if device.type == "cuda" and loky.cpu_count() > 1:
+    try:
         gpu, experts = configs.gpu_of(device), workload.experts or 1
+    except ValueError:  # the race skips our kernels on such a GPU, with this reason
+        return
+    if device.type == "cuda" and loky.cpu_count() > 1:
         with using(device, alone=False):
-            wait([compiling(target_of(device), p, configs.default(p, gpu), experts) for p in cases])
+            wait([compiling(target_of(device), p, tilings.default(p, gpu), experts) for p in cases])
     deadline = time.monotonic() + seconds
     for done, (problem, m) in enumerate(cases.items() if seconds else ()):
         if (left := deadline - time.monotonic()) > 0 or not done:
             w = random_weight(shape, problem.format, seed=0, kernel="triton").to(device)
-            tune(w, m, problem.dtype, seconds=left / (len(cases) - done), topk=workload.topk)
+            share, mode = left / (len(cases) - done), problem.activations
+            tune(w, m, problem.dtype, seconds=share, topk=workload.topk, activations=mode)

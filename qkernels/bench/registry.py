@@ -24,61 +24,70 @@ from qkernels.bench.peers import (
 from qkernels.codegen.isa import host_isa
 from qkernels.formats import Format
 from qkernels.kernels.choice import default_kernel
-from qkernels.kernels.gpu import configs, tuning
-from qkernels.kernels.gpu.configs import Config, Problem
-from qkernels.ops import gather_matmul, matmul
+from qkernels.kernels.gpu import configs, tilings, tuning
+from qkernels.kernels.gpu.configs import Config, Gpu, Problem
+from qkernels.kernels.layout import Run
+from qkernels.ops import forget_plans, gather_matmul, matmul
 from qkernels.weight import QuantizedWeight
+
+Choice = Callable[[Problem, Gpu], Config]
 
 _PEERS = (ggml, onnxruntime, pytorch, bitsandbytes, gemlite, humming, marlin, ggml_cuda)
 _EXHIBITS = (fusion, ladder, q5k, gathers)
 _GPUS = ("cuda", "cpu") if INTERPRETING else ("cuda",)
 
 
-def _prepare(w: QuantizedWeight, kernel: str, activations: str) -> Bound:
-    """The public `matmul`, so that its checks and its allocation are inside the time."""
+def _packed(w: QuantizedWeight, kernel: str) -> QuantizedWeight:
     try:
-        w = w.pack(kernel)
+        configs.gpu_of(w.device)
+        return w.pack(kernel)
     except ValueError as error:
         raise Unsupported(str(error)) from error
-    detail = _triton_detail(w) if kernel == "triton" else f"{kernel}, {host_isa().name}, untuned"
+
+
+def _prepare(w: QuantizedWeight, kernel: str, activations: str) -> Bound:
+    """The public `matmul`, so that its checks and its allocation are inside the time."""
+    w, detail = _packed(w, kernel), f"{kernel}, {host_isa().name}, untuned"
     call = partial(gather_matmul if len(w.shape) == 3 else matmul, activations=activations)
-    return Bound(call, (w,), detail, own_threads=False, placed=True)
+    if kernel != "triton":
+        return Bound(call, (w,), detail, own_threads=False, placed=True)
+    forget_plans()  # another process may have tuned since
+    return Bound(
+        call, (w,), partial(_triton_detail, w, activations), own_threads=False, placed=True
+    )
 
 
-def _problem(x: Tensor, w: QuantizedWeight) -> tuple[Problem, Config]:
-    problem, _ = problem_of(w.format, x.dtype, len(x), w.shape)
-    return problem, configs.default(problem, configs.gpu_of(w.device))
+def _problem(x: Tensor, w: QuantizedWeight, activations: str) -> Problem:
+    return problem_of(w.format, x.dtype, len(x), w.shape, activations=activations)[0]
 
 
-def _triton_detail(w: QuantizedWeight, tunable: bool = True) -> Callable[[Tensor], str]:
-    from qkernels.kernels.gpu import launch
-
-    launch.forget_plans()  # another process may have tuned since
-
-    def detail(x: Tensor) -> str:
-        if len(w.shape) == 3:
-            return "the library's own choice" + ", interpreted" * x.is_cpu
-        problem, default = _problem(x, w)
-        config = tuning.tuned(problem, w.device) if tunable else None
-        return (
-            f"{config or default}, {'tuned' if config else 'untuned'}{', interpreted' * x.is_cpu}"
-        )
-
-    return detail
+def _triton_detail(w: QuantizedWeight, activations: str, x: Tensor) -> str:
+    if len(w.shape) == 3:
+        return "the library's own choice" + ", interpreted" * x.is_cpu
+    problem = _problem(x, w, activations)
+    tuned = tuning.tuned(problem, w.device)
+    config = tuned or tilings.default(problem, configs.gpu_of(w.device))
+    return f"{config}, {'tuned' if tuned else 'untuned'}{', interpreted' * x.is_cpu}"
 
 
-def _untuned(w: QuantizedWeight) -> Bound:
-    """The default configs, whatever the tuning table says."""
-    from qkernels.kernels.gpu.launch import Plan
+def _chosen_by(w: QuantizedWeight, choose: Choice, activations: str) -> Bound:
+    """Whatever the tuning table says."""
+    from qkernels.kernels.gpu.plans import plan_for
 
-    w, plans = w.pack("triton"), dict[tuple[int, torch.dtype], Plan]()
+    w, runs = _packed(w, "triton"), dict[tuple[int, torch.dtype], Run]()
+    gpu = configs.gpu_of(w.device)
 
     def call(x: Tensor, w: QuantizedWeight) -> Tensor:
-        if (key := (len(x), x.dtype)) not in plans:
-            plans[key] = Plan(w.layout, *_problem(x, w), w.device)
-        return plans[key](x, w.data)
+        if (key := (len(x), x.dtype)) not in runs:
+            problem = _problem(x, w, activations)
+            plan = plan_for(w.layout, problem, choose(problem, gpu), w.device)
+            runs[key] = plan.run((len(x), problem.n))
+        return runs[key](x, w.data)
 
-    return Bound(call, (w,), _triton_detail(w, tunable=False), own_threads=False)
+    def detail(x: Tensor) -> str:
+        return f"{choose(_problem(x, w, activations), gpu)}, untuned{', interpreted' * x.is_cpu}"
+
+    return Bound(call, (w,), detail, own_threads=False)
 
 
 def _ours(name: str, kernel: str, activations: str) -> Contender:
@@ -93,6 +102,16 @@ def _ours(name: str, kernel: str, activations: str) -> Contender:
     )
 
 
+def _likeliest(problem: Problem, gpu: Gpu) -> Config:
+    """Of the experimental configs. Where there is none, the default."""
+    return [*tilings.experimental(problem, gpu), tilings.default(problem, gpu)][0]
+
+
+def _with_configs(name: str, choose: Choice, activations: str = "exact") -> Contender:
+    prepare = partial(_chosen_by, choose=choose, activations=activations)
+    return Contender(name, prepare, activations, devices=_GPUS, ours=True)
+
+
 PEERS = [contender for module in _PEERS for contender in module.CONTENDERS]
 CONTENDERS = {
     contender.name: contender
@@ -102,8 +121,12 @@ CONTENDERS = {
         _ours("dot-exact", "dot", "exact"),
         _ours("lut-exact", "lut", "exact"),
         _ours("triton", "triton", "exact"),
-        Contender("triton-untuned", _untuned, devices=_GPUS, ours=True),
+        _ours("triton-int8-token", "triton", "int8-token"),
+        _with_configs("triton-untuned", tilings.default),
+        _with_configs("triton-experimental", _likeliest),
+        _with_configs("triton-experimental-int8-token", _likeliest, "int8-token"),
         *PEERS,
+        gemlite.FULLY_TUNED,
         *(contender for module in _EXHIBITS for contender in module.CONTENDERS),
     ]
 }
@@ -112,7 +135,9 @@ CONTENDERS = {
 def ours_for(fmt: Format, device: torch.device, activations: str) -> Contender:
     """What `matmul` runs by default."""
     kernel = default_kernel(fmt, device)
-    return CONTENDERS[kernel + "-exact" * (activations == "exact" and kernel != "triton")]
+    if kernel == "triton":
+        return CONTENDERS[kernel + "-int8-token" * (activations == "int8-token")]
+    return CONTENDERS[kernel + "-exact" * (activations == "exact")]
 
 
 def get_contender(name: str | Contender) -> Contender:

@@ -18,12 +18,14 @@ from qkernels.bench.compiling import compiling, problem_of, target_of
 from qkernels.bench.machine import describe
 from qkernels.bench.sharing import using
 from qkernels.bench.stopwatch import Lane, interleave
-from qkernels.kernels.gpu import configs, tuning
+from qkernels.bench.trial import Quarantine, examine, ragged
+from qkernels.kernels.gpu import configs, tilings, tuning
 from qkernels.kernels.gpu.configs import Config, Problem
+from qkernels.ops import forget_plans
 from qkernels.weight import QuantizedWeight
 
 _ROUNDS = 3
-_MARGIN = 0.98
+_MARGIN, _EXPERIMENTAL_MARGIN = 1.02, 1.03
 """A config must beat the default by more than the noise."""
 _COMPILING_SHARE = 0.7
 
@@ -42,13 +44,15 @@ def _compiled(
 ) -> Iterator[tuple[Config, str]]:
     """The candidates that are ready in time, each with what is wrong with it, if anything is."""
     gpu = configs.gpu_of(device)
-    default, *others = configs.candidates(problem, gpu)
+    default, *others = tilings.candidates(problem, gpu)
     if device.type != "cuda":
         yield from ((config, "") for config in (default, *others))
         return
-    futures = {c: compiling(target_of(device), problem, c, experts) for c in (default, *others)}
-    wait(futures.values(), max(0, deadline - time.monotonic()))
-    for future in futures.values():
+    target = target_of(device)
+    futures = {c: compiling(target, problem, c, experts) for c in (default, *others)}
+    trials = [compiling(target, ragged(problem), c) for c in others if c.experimental]
+    wait([*futures.values(), *trials], max(0, deadline - time.monotonic()))
+    for future in [*futures.values(), *trials]:
         future.cancel()
     yield default, ""
     for config in others:
@@ -56,10 +60,8 @@ def _compiled(
             yield config, "out of time"
         elif error := future.exception():
             yield config, f"does not compile: {error}"
-        elif future.result().shared_bytes > gpu.shared_bytes:
-            yield config, "needs too much shared memory"
         else:
-            yield config, "spills" if future.result().spilled_bytes else ""
+            yield config, future.result().fault(gpu)
 
 
 def _remember(device: torch.device, shape_class: str, config: Config) -> None:
@@ -77,17 +79,19 @@ def tune(
     *,
     seconds: float = 30,
     topk: int = 1,
+    activations: str = "exact",
 ) -> Tuning:
     """Try configs for about `seconds`. Later calls like this one, in any process, use the best.
 
     Each is checked against float64 and timed cold. With a stack, a token has `topk` experts.
+    An experimental config must first pass a trial in another process.
     """
-    from qkernels.kernels.gpu import launch
+    from qkernels.kernels.gpu.plans import plan_for
 
     if w.kernel != "triton":
         raise ValueError("only the Triton kernels have anything to tune; use w.to('cuda')")
     start, device = time.monotonic(), w.device
-    problem, experts = problem_of(w.format, dtype, m, w.shape, topk)
+    problem, experts = problem_of(w.format, dtype, m, w.shape, topk, activations)
     ready = dict(_compiled(problem, experts, device, start + _COMPILING_SHARE * seconds))
     rejected = {config: reason for config, reason in ready.items() if reason}
     default, random = next(iter(ready)), torch.Generator().manual_seed(0)
@@ -101,14 +105,18 @@ def tune(
     copies = [w.data, *(w.data.clone() for _ in range(min(count, 2**32 // w.nbytes + 1) - 1))]
 
     lanes: dict[Config, Lane] = {}
-    with torch.cuda.device(w.data.get_device()), using(device, alone=True):
+    with torch.cuda.device(w.data.get_device()), using(device, alone=True), Quarantine() as apart:
         for config in [config for config in ready if config not in rejected]:
             if lanes and time.monotonic() > start + seconds:
                 rejected[config] = "out of time"
                 continue
-            plan = launch.Plan(w.layout, problem, config, device, experts)
+            trial = partial(examine, problem, config, device)
+            if config.experimental and w.data.is_cuda and (fault := apart.fault(trial)):
+                rejected[config] = fault
+                continue
+            plan = plan_for(w.layout, problem, config, device, experts)
             try:
-                reference.judge(y := plan(x, w.data, ids), "exact")
+                reference.judge(y := plan(x, w.data, ids), problem.activations)
                 if not torch.equal(y, plan(x, w.data, ids)):
                     raise Wrong("gives other bits each time")
             except Wrong as error:
@@ -121,7 +129,12 @@ def tune(
         raise Wrong(f"no config is right; the default is {rejected[default]}")
 
     times = {config: median(lane.samples) for config, lane in lanes.items()}
-    chosen = min(times, key=lambda config: times[config] * (_MARGIN if config == default else 1))
+
+    def handicapped(config: Config) -> float:
+        margin = _EXPERIMENTAL_MARGIN if config.experimental else _MARGIN
+        return times[config] * (1 if config == default else margin)
+
+    chosen = min(times, key=handicapped)
     _remember(device, tuning.shape_class(problem), chosen)
-    launch.forget_plans()
+    forget_plans()
     return Tuning(tuning.shape_class(problem), chosen, times, rejected)

@@ -54,7 +54,7 @@ def cpu_layout(fmt: Format, kernel: str) -> type[Layout]:
 @cache
 def launcher(layout: Layout) -> Kernels:
     if layout.kernel == "triton":
-        from qkernels.kernels.gpu import launch  # only this path needs Triton
+        from qkernels.kernels.gpu import dispatch  # only this path needs Triton
 
-        return launch.launcher(layout)
+        return dispatch.launcher(layout)
     return cpu.launcher(layout, host_isa())

@@ -42,11 +42,16 @@ class Product(NamedTuple):
     """[..., K]. With experts, [T, K] or [T, topk, K]."""
     dtype: torch.dtype
     n: int
-    exact: bool
+    activations: str
     experts: tuple[int, ...] | None = None
     """[T, topk]"""
     route: str = ""
     """"gathered" or "grouped" overrides the choice between those."""
+    device: torch.device = torch.device("cpu")
+
+    @property
+    def exact(self) -> bool:
+        return self.activations == "exact"
 
     @property
     def y(self) -> tuple[int, ...]:

@@ -127,8 +127,11 @@ def _rivals(
     fmt: Format, workload: Workload, modes: set[str], dtype: torch.dtype, device: torch.device
 ) -> list[Contender]:
     """Ours, and the peers that round activations as the given contenders do."""
+    ours = {mine.name: mine for mine in (ours_for(fmt, device, mode) for mode in sorted(modes))}
+    if device.type == "cpu":  # where "int8" serves for "int8-token"
+        modes = modes | {mine.activations for mine in ours.values()}
     return [
-        *(ours_for(fmt, device, mode) for mode in sorted(modes)),
+        *ours.values(),
         *(
             peer
             for peer in PEERS

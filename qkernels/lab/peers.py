@@ -22,7 +22,9 @@ from qkernels.privacy import anonymous
 from qkernels.runner.reports.page import write_page
 
 FORMATS = ("q4_0", "q4_1", "q4_k", "q6_k", "q8_0", "tq2_0", "mxfp4", "nf4", "uint4g128")
-_OURS = ("dot", "dot-exact", "lut", "triton")
+_OURS = ("dot", "dot-exact", "lut", "triton", "triton-int8-token")
+_ANY_FORMAT = ("dense", "torch-int8", "torch-fp8")
+"""These start from the dequantized weight."""
 _HAZARDS = list(hazards.cases(hazards.Room(1, 32, 1, False), 0))
 
 
@@ -49,7 +51,7 @@ def _subjects(device: str) -> Iterator[tuple[str, str, bool]]:
     for contender, fmt in product([*PEERS, *map(CONTENDERS.__getitem__, _OURS)], FORMATS):
         if torch.device(device).type in contender.devices:
             first = fmt == FORMATS[0]
-            if contender.matrices and (first or not contender.name.startswith("dense")):
+            if contender.matrices and (first or not contender.name.startswith(_ANY_FORMAT)):
                 yield contender.name, fmt, False
             if contender.stacks and first:
                 yield contender.name, fmt, True

@@ -11,6 +11,7 @@ COLUMNS = ("rival", "rival_format", "rival_takes", "rival_ms", *_RATIO, "left_ou
 PREFIXES = ("", "dense_", "unlike_")
 """Of the columns for each kind of rival; see `rivals_of`."""
 BUSY, PEER_FAILED = "the machine was busy", "a rival was wrong or failed"
+_ROUNDING = {"int8": " and rounds it to int8", "int8-token": " and rounds each token to 8 bits"}
 Timed = Any
 """A `Case`, or its row in the table."""
 
@@ -34,7 +35,7 @@ def over_fastest(case: Timed, rivals: Sequence[Timed]) -> dict[str, Any]:
     found = {
         "rival": best.contender,
         "rival_format": best.format,
-        "rival_takes": best.dtype + " and rounds it to int8" * (best.activations == "int8"),
+        "rival_takes": best.dtype + _ROUNDING.get(best.activations, ""),
         "rival_ms": 1e3 * median(best.samples),
     }
     if any(one.disturbed for one in (case, *pool)):

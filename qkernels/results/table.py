@@ -57,7 +57,8 @@ def _limits(done: Measurement) -> dict[int, Limits]:
 def _timing(case: Case, measurement: Measurement, limits: Limits) -> dict[str, Any]:
     seconds, low, high = median_interval(case.samples)
     reading = case.bytes / limits.read
-    peak = limits.int8 if case.ours or case.activations == "int8" else limits.real
+    integers = case.activations != "exact" or (case.ours and case.threads)  # ours on a CPU always
+    peak = limits.int8 if integers else limits.real
     arithmetic = case.m * measurement.topk * measurement.n * measurement.k / peak
     if measurement.model:  # its time is not all in matmuls
         bound = ""

@@ -55,10 +55,9 @@ def _hardware(lab: bool) -> Iterator[tuple[str, str]]:
     yield "instructions", f"{best.name}, of {', '.join(isa.name for isa in supported())}"
     gpus, unseen = map(torch.cuda.get_device_properties, range(torch.cuda.device_count())), None
     for number, gpu in enumerate(gpus):
-        yield (
-            f"cuda:{number}",
-            f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory >> 30} GiB",
-        )
+        old = "; too old for our kernels, which need sm_80" * (gpu.major < 8)
+        size = f"{gpu.total_memory >> 30} GiB"
+        yield f"cuda:{number}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size}{old}"
     if lab:
         from qkernels.bench.machine import describe, free_bytes, unseen_gpu
 
@@ -102,7 +101,8 @@ def _software(lab: bool) -> Iterator[tuple[str, str]]:
     gpu = "" if torch.cuda.is_available() else "; it needs a GPU"
     for name, package in _GPU_PEERS.items():
         yield name, _version(package) or f"missing{gpu}. Run: {_PIP} {package}"
-    yield "Marlin", _version("vllm") or f"missing{gpu}. It comes with vLLM. Run: {_PIP} vllm"
+    for name in ("Marlin", "Machete"):
+        yield name, _version("vllm") or f"missing{gpu}. It comes with vLLM. Run: {_PIP} vllm"
     yield "Slurm", "found" if shutil.which("sbatch") else "no sbatch here; only clusters need it"
 
 

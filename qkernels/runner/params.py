@@ -181,7 +181,7 @@ class Params(Strict):
     models: Some[str] = []
     prompt: Annotated[int, Field(gt=1, le=2**20)] = 128
     tokens: Annotated[int, Field(gt=0, le=2**16)] = 16
-    activations: Word[Literal["int8", "exact"]] = "int8"
+    activations: Word[Literal["int8", "exact", "int8-token"]] = "int8"
     budget: Annotated[str, BeforeValidator(_budget)] = "q4_0"
     text: Annotated[str, BeforeValidator(lambda name: name or "")] = ""
     text_tokens: Annotated[int, Field(ge=32, le=2**16)] = 1024
@@ -211,6 +211,7 @@ class Params(Strict):
     weight_bytes: Annotated[float, Field(gt=0)] = WEIGHT_BYTES
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     tune_seconds: Annotated[float, Field(ge=0, le=86400)] = 0
+    experimental: bool = False
     timeout: Annotated[float, Field(gt=0, le=86400)] = 300
     figure: Annotated[FigureParams, MAY_BE_BLANK] = FigureParams()
     outputs: str = "outputs"

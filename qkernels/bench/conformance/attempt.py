@@ -18,7 +18,7 @@ from qkernels.privacy import without_folders
 RAISED, MISSHAPEN, WRONG, UNSTABLE = "raised", "misshapen", "wrong", "unstable"
 _GUARD_ROWS = 256
 """More than a tile overshoots by, so that a stray access lands in a guard and harms nothing."""
-_POOL = {"exact": 1024, "int8": 4096}
+_POOL = {"exact": 1024, "int8": 4096, "int8-token": 4096}
 """Activations. With fewer, or under 1024 outputs, a sound kernel may miss a bound by chance."""
 
 

@@ -165,7 +165,7 @@ class Examination:
                 "Triton cannot autotune without a GPU",
             ),
             (
-                hazard == hazards.OUTLIERS and self.contender.activations == "int8",
+                hazard == hazards.OUTLIERS and self.contender.activations != "exact",
                 "the int8 bound is for normal data",
             ),
             (hazard == hazards.ROUTED and not self.gathered, "for gathered kernels"),

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qkernels.bench.check import FLOAT32_NMSE, HALF_RMS_RATIO, INT8_NMSE
+from qkernels.bench.check import FLOAT32_NMSE, HALF_RMS_RATIO, ROUNDED_NMSE
 from qkernels.weight import QuantizedWeight
 
 SIGMAS = 6
 """One output may be off by so many times the RMS error that the pooled bound allows."""
 _PEAK_OVER_RMS = 3
 """Of normal activations, for which the int8 bound is stated. Rounding errors follow the peak."""
+
+
+def _peaks(rows: Tensor) -> Tensor:
+    return (rows.abs().amax(-1, keepdim=True) / _PEAK_OVER_RMS).expand_as(rows)
 
 
 @dataclass(frozen=True)
@@ -44,9 +48,11 @@ class Expected:
             1e-6 * size.nanmean(1, keepdim=True) + torch.finfo(torch.float32).smallest_normal
         )
         room = SIGMAS * FLOAT32_NMSE**0.5 * size + near_zero
-        if activations == "int8":
-            peaks = (rows.abs().amax(1, keepdim=True) / _PEAK_OVER_RMS).expand_as(rows)
-            room += INT8_NMSE**0.5 * (SIGMAS * usual(peaks, values) + y.abs())
+        if activations in ROUNDED_NMSE:
+            sizes = usual(_peaks(rows), values)
+            if activations == "int8-token":  # which may round each row of the weight too
+                sizes += usual(rows, _peaks(values))
+            room += ROUNDED_NMSE[activations] ** 0.5 * (SIGMAS * sizes + y.abs())
         if x.dtype != torch.float32:  # as a dense matmul would, which rounds the weights too
             lost = values - values.to(x.dtype).float()
             dense = SIGMAS * usual(rows, lost) + times(rows, lost).abs()

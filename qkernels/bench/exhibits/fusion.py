@@ -14,7 +14,7 @@ from qkernels.codegen.vector import F32, I8, I16, Value, constant, loop, vector
 from qkernels.formats import get_format
 from qkernels.kernels.choice import layout_for
 from qkernels.kernels.cpu.rows import narrowed, widened
-from qkernels.kernels.gpu import configs
+from qkernels.kernels.gpu import configs, tilings
 from qkernels.ops import matmul
 from qkernels.weight import QuantizedWeight
 
@@ -44,11 +44,12 @@ def _in_turns(count: int) -> list[int]:
 @cache
 def _dequantizer(n: int, k: int, device: torch.device, triton: bool) -> Callable[..., Tensor]:
     if triton:
-        from qkernels.kernels.gpu.launch import Plan
+        from qkernels.kernels.gpu.plans import Dequantizing
 
         problem = configs.Problem(FORMAT, torch.bfloat16, 1, n, k)
         layout = layout_for(FORMAT, "triton", device.type)
-        return Plan(layout, problem, configs.DEQUANTIZE, device).dequantize
+        gpu = configs.gpu_of(device)
+        return Dequantizing(layout, problem, tilings.DEQUANTIZE, device, 1, gpu).dequantize
     run = forms.compiled(_dequantize_row, 4, host_isa())
 
     def dequantize(*arrays: Tensor) -> Tensor:

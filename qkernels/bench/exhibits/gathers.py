@@ -18,7 +18,7 @@ from qkernels.bench.exhibits import forms
 from qkernels.codegen.isa import host_isa
 from qkernels.kernels.choice import launcher
 from qkernels.kernels.cpu.dot import Dot
-from qkernels.kernels.gpu import configs
+from qkernels.kernels.gpu import configs, tilings
 from qkernels.kernels.layout import Layout, Product, Run
 from qkernels.weight import QuantizedWeight
 
@@ -29,7 +29,7 @@ def _plan(layout: Layout, *product: Any) -> Run:
 
 
 def _routed(x: Tensor, w: QuantizedWeight, experts: Tensor, route: str) -> Tensor:
-    run = _plan(w.layout, x.shape, x.dtype, w.shape[1], False, experts.shape, route)
+    run = _plan(w.layout, x.shape, x.dtype, w.shape[1], "int8", experts.shape, route, x.device)
     return run(x, w.data, experts)
 
 
@@ -39,13 +39,13 @@ def _tiled_on_a_cpu(x: Tensor, w: QuantizedWeight, experts: Tensor) -> Tensor:
 
 
 def _tiled(w: QuantizedWeight) -> Call:
-    from qkernels.kernels.gpu.launch import Plan
+    from qkernels.kernels.gpu.plans import Plan, plan_for
 
     @cache
     def plan(dtype: torch.dtype) -> Plan:
         problem = configs.Problem(w.format, dtype, 16, w.shape[1], w.shape[2], "gathered")
-        config = configs.tiled(problem, configs.gpu_of(w.device), 16, 64, 3)
-        return Plan(w.layout, problem, config, w.device, w.shape[0])
+        config = tilings.tiled(problem, configs.gpu_of(w.device), 16, 64)._replace(stages=3)
+        return plan_for(w.layout, problem, config, w.device, w.shape[0])
 
     return lambda x, w, experts: plan(x.dtype)(x, w.data, experts)
 

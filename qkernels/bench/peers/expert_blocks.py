@@ -11,10 +11,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
-@triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["M"], do_not_specialize_on_alignment=["ids_ptr"]
-)
-def _sort(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["ids_ptr"])
+def _sort(
     ids_ptr,
     pairs_ptr,
     owners_ptr,

@@ -1,26 +1,28 @@
-"""GemLite's Triton kernels, through `GemLiteLinear` with its fullest autotuning."""
+"""GemLite's Triton kernels, through `GemLiteLinear`: as shipped, or fully tuned."""
 
-import os
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from qkernels.bench.contender import Bound
+from qkernels.bench.contender import Bound, Unsupported
 from qkernels.bench.peers.common import Integers, for_half_types, imported, integers
 from qkernels.weight import QuantizedWeight
 
+_MODES: set[str] = set()
+"""The one that this process has set up, if any."""
+
 
 @cache
-def _library() -> tuple[Any, str]:
+def _library(mode: str) -> tuple[Any, str]:
     """Set up once: `set_autotune` defines the kernels anew, which forgets what they have tuned.
 
     "max" compiles hundreds of kernels or more for a shape. "fast" is GemLite as it is shipped.
     """
-    mode = os.environ.get("QKERNELS_GEMLITE_AUTOTUNE", "max")
-    if mode not in ("max", "fast"):
-        raise ValueError(f"QKERNELS_GEMLITE_AUTOTUNE is max or fast, not {mode!r}")
+    if _MODES:
+        raise Unsupported("GemLite tunes in one way for a whole process; race one of its forms")
     gemlite, version = imported("gemlite", "gemlite")
+    _MODES.add(mode)
     gemlite.set_native_atomic_bfp16(False)  # sums in bfloat16 miss the bound by far
     if mode == "fast":
         return gemlite, f"{version}, fast autotuning and its shipped configs"
@@ -30,8 +32,8 @@ def _library() -> tuple[Any, str]:
     return gemlite, f"{version}, max autotuning"
 
 
-def _layer(held: Integers, bits: int, dtype: torch.dtype) -> Bound:
-    gemlite, detail = _library()
+def _layer(held: Integers, bits: int, dtype: torch.dtype, mode: str) -> Bound:
+    gemlite, detail = _library(mode)
     kind, (n, k) = (
         gemlite.DType.FP16 if dtype is torch.half else gemlite.DType.BF16,
         held.codes.shape,
@@ -40,11 +42,15 @@ def _layer(held: Integers, bits: int, dtype: torch.dtype) -> Bound:
     zeros = 2 ** (bits - 1) if held.centred else held.zeros.to(dtype)
     layer.pack(held.codes, held.scales.to(dtype), zeros, None)
     tensors = (layer.W_q, layer.scales, layer.zeros)
-    return Bound(lambda x, *_: layer(x), tensors, detail, again=partial(_layer, held, bits, dtype))
+    return Bound(
+        lambda x, *_: layer(x), tensors, detail, again=partial(_layer, held, bits, dtype, mode)
+    )
 
 
-def _prepare(w: QuantizedWeight, dtype: torch.dtype) -> Bound:
-    return _layer(integers(w, "GemLite", (1, 2, 4, 8)), w.format.bits, dtype)
+def _prepare(w: QuantizedWeight, dtype: torch.dtype, mode: str) -> Bound:
+    return _layer(integers(w, "GemLite", (1, 2, 4, 8)), w.format.bits, dtype, mode)
 
 
-CONTENDERS = [for_half_types("gemlite", _prepare, tunes=True)]
+CONTENDERS = [for_half_types("gemlite", partial(_prepare, mode="fast"), tunes=True)]
+FULLY_TUNED = for_half_types("gemlite-max", partial(_prepare, mode="max"), tunes=True)
+"""It takes minutes for each case, so it races only where our kernels are tuned too."""

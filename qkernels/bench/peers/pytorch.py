@@ -140,6 +140,6 @@ CONTENDERS = [
         for_half_types(
             name, partial(_eight_bits, codes=codes), activations="int8-token", tunes=True
         )
-        for name, codes in (("dense-int8", torch.int8), ("dense-fp8", torch.float8_e4m3fn))
+        for name, codes in (("torch-int8", torch.int8), ("torch-fp8", torch.float8_e4m3fn))
     ),
 ]

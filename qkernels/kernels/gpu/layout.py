@@ -20,6 +20,11 @@ def planes(bits: int) -> list[tuple[int, int]]:
     return [(sum(widths[:i]), width) for i, width in enumerate(widths)]
 
 
+def field_bits(bits: int) -> int:
+    """The room that a code takes once its planes are merged: 1, 2, 4 or 8."""
+    return 1 << (bits - 1).bit_length()
+
+
 class TritonLayout(Layout):
     """A unit is int32 [plane][lane][word], and a plane of width w has w words for each lane.
 
@@ -28,7 +33,9 @@ class TritonLayout(Layout):
     Those four rows are neighbours among the factors too.
 
     Even codes fill the low half of a word and odd codes the high half, so one shift and one mask
-    leave a pair where two 16-bit floats have their mantissas.
+    leave a pair where two 16-bit floats have their mantissas. Pairs take a half's two bytes in
+    turns, so another mask leaves four codes of one row as int8. If a code has several planes, a
+    word of a plane holds its part of several such words, side by side in each field.
 
     The cache line's second float is a power of two, mostly 1, that brings every weight within
     float16's range.
@@ -43,9 +50,11 @@ class TritonLayout(Layout):
     @staticmethod
     def bit_places(bits: int) -> np.ndarray:
         pair, odd = np.divmod(np.arange(UNIT)[:, None], 2)
+        field = field_bits(bits)
+        word, bit = pair * field // 16, 16 * odd + pair % 2 * 8 + pair // 2 * field % 8
         return np.hstack(
             [
-                32 * (low + pair * width // 16) + 16 * odd + pair * width % 16 + np.arange(width)
+                32 * (low + word * width // field) + bit + word * width % field + np.arange(width)
                 for low, width in planes(bits)
             ]
         )

@@ -6,23 +6,25 @@ This replaces Triton's driver, so it runs only in a process of its own: see `ben
 import re
 import subprocess
 from collections import Counter
+from dataclasses import replace
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from qkernels.kernels.gpu.code import TENSOR_CORE, MachineCode
+from qkernels.kernels.gpu.code import TENSOR_CORE, MachineCode, instructions
 from qkernels.kernels.gpu.configs import GPUS, Config, Problem
-from qkernels.kernels.gpu.launch import Plan
+from qkernels.kernels.gpu.launch import Launch
 from qkernels.kernels.gpu.layout import STRIP, TritonLayout
+from qkernels.kernels.gpu.plans import plan_for
 
-_SASS = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 
-
-def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> Any:
+def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> list[tuple[Config, Any]]:
+    """Each kernel that a call launches, the config's own first."""
     target = (
         GPUTarget("hip", gpu, 64) if gpu.startswith("gfx") else GPUTarget("cuda", int(gpu[3:]), 32)
     )
@@ -33,13 +35,18 @@ def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> Any:
             get_current_stream=lambda device: 0,
         )
     )
-    cpu, x = torch.device("cpu"), torch.empty(1, 32, dtype=problem.dtype)
-    plan = Plan(TritonLayout(problem.format, STRIP), problem, config, cpu, experts, GPUS[gpu])
-    ids = None if problem.route == "plain" else torch.zeros(1, dtype=torch.int64)
-    _, arguments = plan.arguments(
-        x, x.float() if config.splits > 1 else x, x.view(torch.uint8), 1, ids
-    )
-    return plan.compile(arguments, lambda kernel: _usage(kernel)[1] > 0)
+    layout, meta, kernels = TritonLayout(problem.format, STRIP), torch.device("meta"), {}
+    plan = plan_for(layout, problem, config, meta, experts, GPUS[gpu])
+
+    def compile(launch: Launch, grid: Any, tensors: Any, *numbers: Any) -> None:
+        kernels[launch] = launch.compile(tensors, numbers, _usage)
+
+    width = problem.n if config.kernel == "backward" else problem.k
+    x = torch.empty(problem.m, width, dtype=problem.dtype, device=meta)
+    ids = None if problem.route == "plain" else x.new_empty(problem.m, 1, dtype=torch.int64)
+    with patch.object(Launch, "__call__", compile):
+        plan(x, x.new_empty(1, dtype=torch.uint8), ids)
+    return [(launch.config, kernels[launch]) for launch in dict.fromkeys([plan.main, *kernels])]
 
 
 def _main_loop(lines: list[tuple[str, str, str | None]]) -> Counter[str]:
@@ -47,7 +54,10 @@ def _main_loop(lines: list[tuple[str, str, str | None]]) -> Counter[str]:
     labels = {label: index for index, (label, _, _) in enumerate(lines) if label}
     jumps = ((labels.get(to or "", index), index) for index, (_, _, to) in enumerate(lines))
     loops = [[name for _, name, _ in lines[start : end + 1]] for start, end in jumps if start < end]
-    with_steps = [loop for loop in loops if any(map(TENSOR_CORE.match, loop))]
+    # A wait's retry lies after the kernel's end, and jumps back. That is no loop.
+    with_steps = [
+        loop for loop in loops if any(map(TENSOR_CORE.match, loop)) and "EXIT" not in loop
+    ]
     innermost = sorted(with_steps, key=len)[:1] or [[name for _, name, _ in lines]]
     return Counter(filter(None, innermost[0]))
 
@@ -69,8 +79,8 @@ def _usage(kernel: Any) -> tuple[int, int]:
 def _nvidia(kernel: Any) -> tuple[int, int, str, Counter[str]]:
     text = dump(kernel, "-sass")
     lines = [
-        (hex(int(at, 16)), name, rest.split()[-1] if name.startswith("BRA") else None)
-        for at, name, rest in _SASS.findall(text)
+        (hex(at), name, rest.split()[-1] if name.startswith("BRA") else None)
+        for at, name, rest in instructions(text)
     ]
     return *_usage(kernel), re.sub(r"\s*/\* 0x\w+ \*/", "", text), _main_loop(lines)
 
@@ -90,12 +100,13 @@ def _weight_load_bits(ttgir: str) -> int:
     layouts = dict(re.findall(r"(#\w+) = #ttg.blocked<\{sizePerThread = \[([\d, ]+)\]", ttgir))
     words = r"tensor<\d+x\d+x(?:!tt\.ptr<i32>|i32), (#\w+)>"
     loads = re.findall(rf"(?:tt\.load|copy_global_to_local|buffer_load).*?{words}", ttgir)
-    return 32 * int(layouts.get(loads[0], "1").split(",")[-1])
+    return 32 * int(layouts.get(loads[0], "1").split(",")[-1]) if loads else 0
 
 
-def machine_code(gpu: str, problem: Problem, config: Config, experts: int) -> MachineCode:
-    kernel, is_amd = _compiled(gpu, problem, config, experts), gpu.startswith("gfx")
+def _read(gpu: str, problem: Problem, config: Config, kernel: Any) -> MachineCode:
+    is_amd = gpu.startswith("gfx")
     registers, spilled, assembly, loop = (_amd if is_amd else _nvidia)(kernel)
+    threads = config.warps * (64 if is_amd or config.in_gluon else 32)  # it has two warpgroups
     return MachineCode(
         *(gpu, problem, config),
         registers,
@@ -103,7 +114,12 @@ def machine_code(gpu: str, problem: Problem, config: Config, experts: int) -> Ma
         kernel.metadata.shared,
         len(re.findall(r"\b(?:ATOMG?|REDG?|\w+_atomic_\w+)\b", assembly)),
         dict(loop.most_common()),
-        config.block_n * config.block_k / (config.warps * (64 if is_amd else 32)),
+        config.block_n * config.block_k / threads,
         _weight_load_bits(kernel.asm["ttgir"]),
         assembly,
     )
+
+
+def machine_code(gpu: str, problem: Problem, config: Config, experts: int) -> MachineCode:
+    main, *others = (_read(gpu, problem, *one) for one in _compiled(gpu, problem, config, experts))
+    return replace(main, others=tuple(others))

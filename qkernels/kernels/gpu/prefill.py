@@ -7,12 +7,9 @@ dot: that is the one that Hopper's tensor cores take from registers.
 import triton
 import triton.language as tl
 
-from qkernels.kernels.gpu import unpack
-from qkernels.kernels.gpu.program import begin, finish, wait
+from qkernels.kernels.gpu import fetch, unpack
+from qkernels.kernels.gpu.program import assigned, finish, store, wait
 from qkernels.kernels.gpu.routing import checked, route
-
-_NEIGHBOURS = tl.constexpr(8)
-"""Tiles of tokens that go through the weights together, so that both stay in the L2 cache."""
 
 
 @triton.jit
@@ -32,10 +29,14 @@ def _dot(a, x, total, T: tl.constexpr):
     return total
 
 
-@triton.jit(do_not_specialize=["M", "E", "share"], do_not_specialize_on_alignment=["pairs_ptr"])
+@triton.jit(
+    do_not_specialize=["M", "E", "share", "tiles", "whole"],
+    do_not_specialize_on_alignment=["pairs_ptr"],
+)
 def prefill(
     x_ptr,
     y_ptr,
+    parts_ptr,
     w_ptr,
     table,
     pairs_ptr,
@@ -43,6 +44,8 @@ def prefill(
     M,
     E,
     share,
+    tiles,
+    whole,
     N,
     K,
     F: tl.constexpr,
@@ -50,32 +53,32 @@ def prefill(
 ):
     """`x @ w.dequantize().T`"""
     KIND: tl.constexpr = x_ptr.dtype.element_ty
-    columns = tl.cdiv(N, T.block_n)
-    tiles, program = tl.num_programs(0) // columns, tl.program_id(0)
-    tile, column = tl.swizzle2d(program // columns, program % columns, tiles, columns, _NEIGHBOURS)
-    start, end = begin(K, T)
+    tile, first, start, end, part = assigned(tl.program_id(0), tiles, whole, K, T)
+    wait(T)
     expert, pairs, there = route(tile, tl.arange(0, T.block_m), pairs_ptr, starts_ptr, M, E, T)
     if T.lanes > 0 and tl.max(there.to(tl.int32)) == 0:
         return
     expert, poison = checked(expert, E, T.route)
-    w, line = unpack.locate(w_ptr, table, expert, N, K, F)
-    before, after = unpack.gains(line, F, KIND)
-    first, offs_k = column * T.block_n, tl.arange(0, T.block_k)[:, None]
+    w, line = fetch.locate(w_ptr, table, expert, N, K, F)
+    before, after = fetch.gains(line, F, KIND)
+    offs_k = tl.arange(0, T.block_k)[:, None]
     # A token that is not there reads token 0, which saves a mask in the loop.
     x_ptrs = x_ptr + (tl.where(there, pairs, 0) // share * K)[None, :] + offs_k
 
     acc = tl.zeros((T.block_n, T.block_m), tl.float32)
     for k in tl.range(start, end, T.block_k, num_stages=T.stages):
         x = tl.load(x_ptrs + k) if T.even else tl.load(x_ptrs + k, offs_k + k < K, 0.0)
-        acc = _dot(unpack.values(w, before, first, k, F, T, KIND), x, acc, T)
+        acc = _dot(unpack.values(fetch.tile(w, first, k, F, T), w, before, F, T, KIND), x, acc, T)
 
-    finish(y_ptr, tl.trans(acc * (after * poison)), pairs, there, first, M, N, T)
+    y = tl.trans(acc * (after * poison))
+    finish(y_ptr, parts_ptr, y, pairs, there, first, part, whole, M, N, T)
 
 
 @triton.jit(do_not_specialize=["M", "E", "share"], do_not_specialize_on_alignment=["pairs_ptr"])
 def backward(
     x_ptr,
     y_ptr,
+    parts_ptr,
     w_ptr,
     table,
     pairs_ptr,
@@ -95,41 +98,53 @@ def backward(
     wait(T)
     expert, pairs, there = route(tile, tl.arange(0, T.block_m), pairs_ptr, starts_ptr, M, E, T)
     expert, poison = checked(expert, E, T.route)
-    w, line = unpack.locate(w_ptr, table, expert, N, K, F)
-    before, after = unpack.gains(line, F, KIND)
+    w, line = fetch.locate(w_ptr, table, expert, N, K, F)
+    before, after = fetch.gains(line, F, KIND)
 
     acc = tl.zeros((T.block_k, T.block_m), tl.float32)
     for first in range(0, N, T.block_n):
         offs_n = first + tl.arange(0, T.block_n)[:, None]
         x = tl.load(x_ptr + pairs[None, :] * N + offs_n, there[None, :] & (offs_n < N), 0.0)
-        a = unpack.values(w, before, first, k, F, T, KIND)
+        a = unpack.values(fetch.tile(w, first, k, F, T), w, before, F, T, KIND)
         acc = _dot(tl.trans(a), x, acc, T)
 
-    finish(y_ptr, tl.trans(acc * (after * poison)), pairs, there, k, M, K, T)
+    store(y_ptr, tl.trans(acc * (after * poison)), pairs, there, k, K, T)
 
 
-@triton.jit(do_not_specialize=["M", "E", "share"], do_not_specialize_on_alignment=["pairs_ptr"])
-def dequantize(
-    x_ptr,
-    y_ptr,
-    w_ptr,
-    table,
-    pairs_ptr,
-    starts_ptr,
-    M,
-    E,
-    share,
-    N,
-    K,
-    F: tl.constexpr,
-    T: tl.constexpr,
-):
-    """The stored columns of `w.dequantize()`, for a dense matmul. x gives only the type."""
+@triton.jit
+def _shrinkage(line, KIND: tl.constexpr):
+    """A power of two, mostly 1, over which every weight is within the range of KIND."""
+    if tl.float16 == KIND:
+        needed = tl.maximum(tl.abs(tl.load(line)) / tl.load(line + 1), 1.0)
+        return (needed.to(tl.int32, bitcast=True) + 0x7FFFFF & 0x7F800000).to(
+            tl.float32, bitcast=True
+        )
+    else:
+        return 1.0
+
+
+@triton.jit
+def dequantize(dense_ptr, w_ptr, table, N, K, F: tl.constexpr, T: tl.constexpr):
+    """The stored columns of `w.dequantize()`, over their `_shrinkage`, for a dense matmul."""
+    KIND: tl.constexpr = dense_ptr.dtype.element_ty
     columns = tl.cdiv(K, T.block_k)
     first, k = tl.program_id(0) // columns * T.block_n, tl.program_id(0) % columns * T.block_k
     wait(T)
-    w, line = unpack.locate(w_ptr, table, 0, N, K, F)
-    gain, _ = unpack.gains(line, F, tl.float32)
-    a = unpack.values(w, gain, first, k, F, T, x_ptr.dtype.element_ty)
-    offs_n, offs_k = first + tl.arange(0, T.block_n)[:, None], k + tl.arange(0, T.block_k)[None, :]
-    tl.store(y_ptr + offs_n.to(tl.int64) * K + offs_k, a, (offs_n < N) & (offs_k < K))
+    w, line = fetch.locate(w_ptr, table, 0, N, K, F)
+    gain = fetch.gains(line, F, tl.float32)[0] / _shrinkage(line, KIND)
+    a = unpack.values(fetch.tile(w, first, k, F, T), w, gain, F, T, KIND)
+    rows = first + tl.arange(0, T.block_n).to(tl.int64)
+    store(dense_ptr, a, rows, rows < N, k, K, T)
+
+
+@triton.jit(do_not_specialize=["M"])
+def unshrink(y_ptr, w_ptr, M, N, K, F: tl.constexpr, T: tl.constexpr):
+    """After the dense matmul. Only the device knows whether there is anything to do."""
+    wait(T)
+    factor = _shrinkage(fetch.locate(w_ptr, w_ptr, 0, N, K, F)[1], tl.float16)
+    if factor != 1:
+        size = tl.cast(M, tl.int64) * N
+        for start in range(tl.program_id(0) * 1024, size, tl.num_programs(0) * 1024):
+            at = start + tl.arange(0, 1024)
+            y = tl.load(y_ptr + at, at < size).to(tl.float32) * factor
+            tl.store(y_ptr + at, y.to(tl.float16), at < size)

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from qkernels.codegen.jit import cache_folder
-from qkernels.kernels.gpu.configs import Config, Problem, candidates, gpu_of
+from qkernels.kernels.gpu.configs import Config, Problem, gpu_of
+from qkernels.kernels.gpu.tilings import candidates, default
 
 
 @cache
@@ -30,7 +31,11 @@ def table_path(device: torch.device) -> Path:
 def shape_class(p: Problem) -> str:
     """N and K count to the nearest quarter of a doubling."""
     n, k = (round(2 ** (round(4 * math.log2(size)) / 4)) for size in (p.n, p.k))
-    return f"{p.format.key} {str(p.dtype).removeprefix('torch.')} {p.route} M{p.m} N{n} K{k}"
+    dtype, rounding = (
+        str(p.dtype).removeprefix("torch."),
+        f" {p.activations}" * (p.activations != "exact"),
+    )
+    return f"{p.format.key} {dtype} {p.route} M{p.m} N{n} K{k}{rounding}"
 
 
 def read_table(device: torch.device) -> dict[str, str]:
@@ -42,9 +47,12 @@ def read_table(device: torch.device) -> dict[str, str]:
 
 
 def tuned(problem: Problem, device: torch.device) -> Config | None:
-    """The file can only pick among the candidates, so it cannot make a kernel go wrong."""
-    choice = read_table(device).get(shape_class(problem))
-    return next(
-        (config for config in candidates(problem, gpu_of(device)) if str(config) == choice),
-        None,
-    )
+    """The file can only pick among the candidates, so it cannot make a kernel go wrong.
+
+    Where x may be rounded but by default is not, a choice for exact activations serves too.
+    """
+    gpu, table = gpu_of(device), read_table(device)
+    if shape_class(problem) not in table and not default(problem, gpu).rounds_tokens:
+        problem = problem._replace(activations="exact")
+    choice = table.get(shape_class(problem))
+    return next((config for config in candidates(problem, gpu) if str(config) == choice), None)
