@@ -16,7 +16,7 @@ from samples import MACHINE, case, measurement
 from typer.testing import CliRunner
 
 from qkernels import results
-from qkernels.runner import campaign
+from qkernels.runner import campaign, steps
 from qkernels.runner.cli import app
 
 ROOT = Path(__file__).parents[1]
@@ -54,28 +54,51 @@ def test_the_rehearsal(tmp_path):
     assert (refused.exit_code, "is a rehearsal" in refused.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("rehearsal", [False, True])
 @pytest.mark.skipif(torch.cuda.is_available(), reason="plans without a GPU")
-def test_every_steps_parameters_are_sound(project, monkeypatch, rehearsal):
-    monkeypatch.setattr(campaign, "free_bytes", lambda _: 2**36)
+def test_every_steps_parameters_are_sound(project, monkeypatch):
+    monkeypatch.setattr(steps, "free_bytes", lambda _: 2**36)
+    monkeypatch.setattr("qkernels.bench.supervisor.check_fits", lambda *_: None)
     monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("Hub"))
-    for step in campaign._steps(project, 570, rehearsal)[1:]:
-        arguments = ["cpu" if word == "cuda:0" else word for word in step.arguments[2:]]
-        outcome = CliRunner().invoke(app, [*arguments, "--dry-run"])
-        assert (outcome.exit_code, "to run" in outcome.stdout) == (0, True), outcome.stderr
+    for step in steps.read_steps(project, rehearsal=False).values():
+        assert all((ROOT / "tests" / f"{name}.py").exists() for name in step.tests)
+        arguments = ["cpu" if word == "cuda:0" else word for word in step.arguments(project)[3:]]
+        if step.studies:
+            outcome = CliRunner().invoke(app, [*arguments, "--dry-run"])
+            assert (outcome.exit_code, "to run" in outcome.stdout) == (0, True), outcome.stderr
+        elif step.command:
+            outcome = CliRunner().invoke(app, arguments)
+            assert (outcome.exit_code, "device" in outcome.stderr) == (2, True), outcome.stderr
 
 
 def test_an_unknown_step_is_refused(tmp_path):
-    with pytest.raises(ValueError, match="rase: the steps are conformance, race"):
-        campaign.run_campaign(tmp_path, tmp_path / "c.zip", 60, True, print, ["rase"])
+    with pytest.raises(ValueError, match="rase: the steps are new_kernels, conformance, race"):
+        campaign.run_campaign(ROOT, tmp_path / "c.zip", 60, True, print, ["rase"])
+
+
+def planned(monkeypatch, **programs):
+    made = {
+        name: steps.Step(share=share, command=[code]) for name, (share, code) in programs.items()
+    }
+    monkeypatch.setattr(campaign, "read_steps", lambda *_: made)
+    monkeypatch.setattr(steps.Step, "arguments", lambda s, _: [sys.executable, "-c", *s.command])
+
+
+def test_a_second_run_starts_with_what_the_first_did_not_reach(tmp_path, monkeypatch):
+    planned(monkeypatch, quick=(1, ""), slow=(1, "import time; time.sleep(99)"), last=(1, ""))
+    said = []
+    for _ in range(2):
+        assert campaign.run_campaign(tmp_path, tmp_path / "c.zip", 2, True, said.append)
+    assert [line.split(" after")[0] for line in said] == [
+        *("quick: passed", "slow: out of time", "Not reached: last. Run it again to go on."),
+        *("last: passed", "slow: out of time"),
+    ]
 
 
 def test_a_step_that_overruns_is_killed_and_the_next_one_runs(tmp_path, monkeypatch):
     sleeper = """import subprocess, time
 print(subprocess.Popen(["sleep", "99"], start_new_session=True).pid)
 time.sleep(99)"""
-    steps = [campaign.Step("slow", 0.05, ["-c", sleeper]), campaign.Step("bad", 1, ["-c", "1/0"])]
-    monkeypatch.setattr(campaign, "_steps", lambda *_: steps)
+    planned(monkeypatch, slow=(0.05, sleeper), bad=(1, "1/0"))
     said = []
     assert not campaign.run_campaign(tmp_path, tmp_path / "c.zip", 60, True, said.append)
     assert [line.split(" after")[0] for line in said] == ["slow: out of time", "bad: failed"]
@@ -127,9 +150,15 @@ def test_merging_twice_is_merging_once_and_the_report_draws(archive, project):
         assert target in report
 
 
+def test_the_peers_conformance_is_merged(archive):
+    page, other = (f"outputs/test-gpu/conformance/{name}" for name in ("report.html", "x.py"))
+    assert archive({page: "a page", other: ""}).exit_code == 0
+    assert (Path(page).read_text(), Path(other).exists()) == ("a page", False)
+
+
 def test_a_later_campaign_replaces_only_its_own_steps(archive):
-    for steps in ({"race": "passed", "tuning": "failed"}, {"tuning": "passed"}):
-        summary = {"name": "test-gpu", "rehearsal": False, "steps": steps}
+    for done in ({"race": "passed", "tuning": "failed"}, {"tuning": "passed"}):
+        summary = {"name": "test-gpu", "rehearsal": False, "steps": done}
         assert archive({"campaign.json": json.dumps(summary)}).exit_code == 0
     merged = json.loads(Path("outputs/test-gpu/campaign.json").read_text())
     assert merged["steps"] == {"race": "passed", "tuning": "passed"}

@@ -248,3 +248,13 @@ def test_each_passes_its_trial_on_a_gpu(name, dtype, m, activations):
         found = tilings.experimental(problem, configs.gpu_of(DEVICE))
         faults = {str(c): apart.fault(partial(examine, problem, c, DEVICE)) for c in found}
     assert not any(faults.values()), faults
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@pytest.mark.parametrize(("m", "activations"), [(1, "exact"), (200, "int8-token")])
+def test_ragged_shapes_in_this_process_for_the_sanitizer(m, activations):
+    w, x = packed(qk.random_weight((1001, 2080), "q4_0"), "triton"), torch.randn(m, 2080).half()
+    problem, gpu = posed(w, x, activations), configs.gpu_of(DEVICE)
+    for config in [*tilings.experimental(problem, gpu), *tilings._int8(problem, gpu)[:1]]:
+        y = plan_for(w.layout, problem, config, DEVICE)(x.to(DEVICE), w.data)
+        assert_within_bound(y.cpu(), x, w, activations)

@@ -34,7 +34,7 @@ class Contender:
     name: str
     prepare: Callable[[QuantizedWeight], Call]
     activations: str = "exact"
-    """"int8" or "int8-token" if it rounds them. This sets its error bound, and whom it is compared with."""
+    """"int8" or "int8-token" if it rounds them. This sets its error bound, and its rivals."""
     dtypes: tuple[torch.dtype, ...] = DTYPES
     devices: tuple[str, ...] = ("cpu", "cuda")
     ours: bool = False

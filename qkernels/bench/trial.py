@@ -53,7 +53,7 @@ def examine(problem: Problem, config: Config, device: torch.device, repeats: int
 
 
 class Quarantine:
-    """One process for such trials. It is replaced after any fault, which may have spoilt its GPU."""
+    """One process for such trials. A fault may spoil its use of the GPU, so it is replaced."""
 
     def __init__(self) -> None:
         self._process: loky.ProcessPoolExecutor | None = None

@@ -4,8 +4,8 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
-import sys
 import time
 import zipfile
 from collections.abc import Callable, Collection, Iterator
@@ -13,84 +13,44 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 import torch
 
 from qkernels.atomic import write_atomically
-from qkernels.bench.machine import describe, free_bytes, versions
+from qkernels.bench.machine import describe, versions
 from qkernels.kernels.gpu import tuning
-from qkernels.results.store import RESULTS, ResultsError, check_hardware, gather, merge, read_all
+from qkernels.results.store import (
+    FINDING,
+    RESULTS,
+    ResultsError,
+    check_hardware,
+    gather,
+    merge,
+    read_all,
+)
 from qkernels.runner.params import ParamsError
+from qkernels.runner.reports.study import REPORT
+from qkernels.runner.steps import Step, read_steps
 
 SUMMARY = "campaign.json"
 _MEMBER = re.compile(rf"outputs/(\w[\w.+-]*)/(\w[\w.+-]*)/{re.escape(RESULTS)}")
 _MOST_BYTES = 2**28
-_GPU_TESTS = [f"tests/test_{name}.py" for name in ("matmul", "gather", "triton", "exhibits")]
-_WORKERS = 14
-_JOB_BYTES = 8 * 2**30
-_EXPERIMENTS = "moe_models,moe_map,batch_sweep,gemv_ladder,issue_reduction,fusion"
-_WITHOUT_GEMLITE = "without: [gemlite]"
-"""It tunes itself for each case, alone on the GPU, so it races only on the largest shape."""
-_SURVEY = (
-    f"{_WITHOUT_GEMLITE}, formats: [q1_0, q2_k, q3_k, q4_0, q4_k, q5_k, q6_k, q8_0, iq4_xs, nf4, "
-    "mxfp4, nvfp4, mxfp8, affine4g64, uint4g128]"
+_CONFORMANCE = re.compile(
+    rf"outputs/\w[\w.+-]*/conformance/({re.escape(REPORT)}|{re.escape(FINDING)})"
 )
-_ONCE = "threads: [1], rounds: 1"
-_TINY = {
-    "gpu_race": f"{_ONCE}, m: [1], cache: hot, formats: [int4g128]",
-    "moe_models": f"{_ONCE}, m: [1], cache: hot, formats: [q4_0], experts: 8, contenders: [triton]",
-    "bit_scaling": f"{_ONCE}, m: [1], cache: hot, formats: [int4g128], contenders: [dot]",
-    "format_survey": f"{_ONCE}, cache: hot, formats: [int4g128], contenders: [dot]",
-}
 
 
-class Step(NamedTuple):
-    name: str
-    until: float
-    """The share of the time by which it must be over. What one leaves, the next may use."""
-    arguments: list[str]
-    many: bool = True
-    """Whether it has a process on each core already, so that none should start threads or pools."""
-
-
-def _steps(folder: Path, seconds: float, rehearsal: bool) -> list[Step]:
-    workers = min(_WORKERS, describe("cpu").threads)
-    jobs = 1 if rehearsal else max(1, min(workers, free_bytes("cuda:0") // _JOB_BYTES))
-
-    def studies(names: str, settings: str = "", *arguments: str) -> list[str]:
-        if rehearsal:
-            names, arguments = names.partition(",")[0], ("--shapes", "256x128")
-            settings = ", ".join(filter(None, [settings * ("tune" in settings), _TINY[names]]))
-        everything = f"outputs: {json.dumps(str(folder / 'outputs'))}, timeout: 120, {settings}"
-        device = ("--device", "cpu" if rehearsal else "cuda:0", "--parallel", str(jobs))
-        command = ("-m", "qkernels.runner", "figures", "--no-report", "--study", names, *device)
-        return [*command, "--set", everything, *arguments, *["--main"] * ("tune" not in settings)]
-
-    which = "triton and global_scale" if rehearsal else "triton"
-    tests = ["-m", "pytest", "-q", "--tb=short", "-n", str(workers * (not rehearsal)), "-k", which]
-    tuned = f"tune_seconds: {1 if rehearsal else seconds / 20}, dtypes: [bfloat16]"
-    largest = ("--shapes", "8192x8192")
-    return [
-        Step("conformance", 0.2, [*tests, *_GPU_TESTS]),
-        Step("race", 0.45, studies("gpu_race", _WITHOUT_GEMLITE)),
-        Step("experiments", 0.85, studies(_EXPERIMENTS, _WITHOUT_GEMLITE)),
-        Step("tuning", 1, studies("gpu_race", tuned, *largest), many=False),
-        Step("bit_scaling", 1, studies("bit_scaling", _WITHOUT_GEMLITE)),
-        Step("format_survey", 1, studies("format_survey", _SURVEY, *largest), many=False),
-    ]
-
-
-def _run(step: Step, log: Path, root: Path, deadline: float) -> str:
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-    if step.many:
-        environment |= {"LOKY_MAX_CPU_COUNT": "1", "OMP_NUM_THREADS": "1"}
+def _run(step: Step, outputs: Path, log: Path, root: Path, seconds: float) -> str:
+    command, environment = step.arguments(outputs), os.environ | step.environment()
+    if not shutil.which(command[0]):
+        log.write_text(f"{command[0]} is not installed\n")
+        return "skipped"
     with log.open("wb") as output:
-        command = [sys.executable, *step.arguments]
         process = psutil.Popen(command, cwd=root, env=environment, stdout=output, stderr=output)
     try:
-        return "failed" if process.wait(max(0, deadline - time.monotonic())) else "passed"
+        return "failed" if process.wait(seconds) else "passed"
     except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
         return "out of time"
     finally:
@@ -106,7 +66,8 @@ def _archive(folder: Path, summary: dict[str, Any], archive: Path) -> None:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as bundle:
         bundle.writestr(SUMMARY, json.dumps(summary, indent=1) + "\n")
-        for path in sorted([*folder.glob("*.log"), *folder.glob(f"outputs/*/*/{RESULTS}")]):
+        kept = ("*.log", f"outputs/*/*/{RESULTS}", "outputs/*/conformance/*")
+        for path in sorted(path for pattern in kept for path in folder.glob(pattern)):
             bundle.write(path, path.relative_to(folder).as_posix())
     write_atomically(archive, content.getvalue())
 
@@ -128,26 +89,38 @@ def run_campaign(
         "name": machine.slug,
         "machine": asdict(machine),
     }
-    summary |= {"versions": versions(), "steps": {}}
-    steps = _steps(folder, seconds, rehearsal)
-    for name in set(only) - {step.name for step in steps}:
-        raise ParamsError(name, f"the steps are {', '.join(s.name for s in steps)}", "--steps")
-    if only:
-        steps = [step._replace(until=1) for step in steps if step.name in only]
+    steps = read_steps(root, rehearsal)
+    for name in set(only) - set(steps):
+        raise ParamsError(name, f"the steps are {', '.join(steps)}", "--steps")
     folder.mkdir(parents=True, exist_ok=True)
-    for step in steps:
-        began, log = time.monotonic(), folder / f"{step.name}.log"
+    record = folder / SUMMARY
+    done = json.loads(record.read_bytes()) if record.exists() else {}
+    summary |= {"versions": versions(), "steps": done}
+    passed = {name for name in done if done[name]["status"] in ("passed", "skipped")}
+    waiting = [name for name in steps if (name in only if only else name not in passed)]
+    waiting.sort(key=lambda name: not only and name in done)  # what has not run yet goes first
+    failed = False
+    while waiting and (left := start + seconds - time.monotonic()) > 0:
+        name, began = waiting.pop(0), time.monotonic()
+        log, limit = (
+            folder / f"{name}.log",
+            left if only else min(left, steps[name].share * seconds),
+        )
         try:
-            status = _run(step, log, root, start + step.until * seconds)
+            status = _run(steps[name], folder / "outputs", log, root, limit)
             counts = re.findall(
                 r"(\d+) (passed|failed|skipped|errors?)\b", log.read_text(errors="replace")[-200:]
             )
             facts = {"status": status, "seconds": round(time.monotonic() - began)}
-            summary["steps"][step.name] = facts | {what: int(count) for count, what in counts}
-            say(f"{step.name}: {status} after {facts['seconds']} s")
+            done[name] = facts | {what: int(count) for count, what in counts}
+            failed |= status == "failed"
+            say(f"{name}: {status} after {facts['seconds']} s")
         finally:
+            write_atomically(record, json.dumps(done).encode())
             _archive(folder, summary | {"tuning": tuning.read_table(device)}, archive)
-    return all(step["status"] != "failed" for step in summary["steps"].values())
+    if waiting:
+        say(f"Not reached: {', '.join(waiting)}. Run it again to go on.")
+    return not failed
 
 
 def _members(archive: Path) -> Iterator[tuple[str, bytes]]:
@@ -195,5 +168,7 @@ def merge_campaign(archive: Path, outputs: Path) -> list[Path]:
             check_hardware(place, record.measurement.machine)
     for place, results in found.items():
         merge(place, results.records, results.runs)
+    for member in filter(_CONFORMANCE.fullmatch, members):
+        write_atomically(outputs / member.removeprefix("outputs/"), members[member])
     _update_summary(outputs / name / SUMMARY, summary)  # the logs name folders, and stay out
     return list(found)

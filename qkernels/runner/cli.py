@@ -194,13 +194,15 @@ def check(
 
 @app.command()
 def check_peers(
-    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "auto", name: Name = ""
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "auto",
+    name: Name = "",
+    outputs: Annotated[str, typer.Option(help="The results' folder.")] = "outputs",
 ) -> None:
     """Run every peer through the known hazards, and write a report."""
     from qkernels.lab import peers  # plots take seconds to import
 
     with _refusing():
-        params = Params.of({"device": device, "name": name})
+        params = Params.of({"device": device, "name": name, "outputs": outputs})
     place = folder(params.outputs_path, params.machine_name, "conformance")
     for page in (peers.publish(params.device, place), write_index(params.outputs_path)):
         typer.echo(f"wrote {os.path.relpath(page)}")

@@ -56,7 +56,7 @@ class MachineCode:
     def overtakes_tensor_cores(self) -> bool:
         """Whether a register is written while Hopper's tensor cores may still be reading it.
 
-        They read until a wait for all of them. A loop that goes round before that counts as writing.
+        They read until a wait for all of them. To go round a loop before that counts as writing.
         """
         in_use: set[int] = set()
         for at, name, operands in instructions(self.assembly):

@@ -19,7 +19,7 @@ PRICES = {
     "dense multiply-adds": 2.39,
     "dequantized weights": 1.0,
 }
-"""Microseconds for a call, a billion multiply-adds or instructions, a megabyte, a million weights."""
+"""Microseconds for each call, billion multiply-adds or instructions, megabyte, million weights."""
 
 _DENSE_TOKENS = 270
 """With so many, a dense matmul takes as long to read its weights as to multiply them."""
@@ -54,7 +54,7 @@ def full_waves(p: Problem, config: Config, m: int, gpu: Gpu) -> int:
 
 
 def whole_blocks(p: Problem, config: Config, m: int, gpu: Gpu) -> int:
-    """Those that are not split. All are whole if the parts would take more bytes than the weight."""
+    """Those that are not split: all, if the parts would take more bytes than the weight."""
     whole = full_waves(p, config, m, gpu)
     affordable = partial_bytes(p, config, m, whole) <= p.weight_bytes
     return whole if affordable else math.ceil(p.n / config.block_n)

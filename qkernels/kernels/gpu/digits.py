@@ -21,7 +21,7 @@ BLOCK = tl.constexpr(512)
 
 @triton.jit(do_not_specialize=["M"])
 def to_digits(x_ptr, digits_ptr, M, K, F: tl.constexpr, T: tl.constexpr):
-    """Writes int8 [token, digit, K], and after them each group's step and the sum of its integers."""
+    """Writes int8 [token, digit, K], and then each group's step and the sum of its integers."""
     GROUP: tl.constexpr = min(F.group, T.run // T.spread)
     token = tl.program_id(1)
     groups = tl.program_id(0) * (BLOCK // GROUP) + tl.arange(0, BLOCK // GROUP)
@@ -81,7 +81,7 @@ def permute_bytes(low, high, choice, T: tl.constexpr):
 
 @triton.jit
 def _looked_up(fields, w, F: tl.constexpr, T: tl.constexpr):
-    """A table of 16 bytes lies in four registers, and each look-up takes a half word's four codes."""
+    """A table of 16 bytes lies in four registers, and each look-up takes four codes."""
     TABLE: tl.constexpr = F.byte_table
     shifts, zero = tl.arange(0, 8)[:, None] % 2 * 16, unpack.nothing(w)
     which = repeated(fields & 0x77777777, 2, T) >> shifts
@@ -93,7 +93,7 @@ def _looked_up(fields, w, F: tl.constexpr, T: tl.constexpr):
 
 @triton.jit
 def bytes_of(words, w, F: tl.constexpr, T: tl.constexpr):
-    """int8 [strip, unit, weight, thread]: a table's entries, or else the codes, less 128 at 8 bits."""
+    """int8 [strip, unit, weight, thread]: a table's entries, or the codes (less 128 at 8 bits)."""
     found = unpack.fields(words, w, F, T)
     if F.step == 0:
         found = _looked_up(found, w, F, T)

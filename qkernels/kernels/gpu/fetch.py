@@ -40,7 +40,7 @@ def address(base, step, at, places, there, w, first, T: tl.constexpr, WORDS: tl.
     """Pointers [strip, place, word, thread], and a mask for them, from `there` [place, thread].
 
     Within each of a thread's strips, they are `at` [thread] plus `places` [place]. Those count runs
-    of WORDS, as does the `step` between strips. Apart, the places are constants in the machine code.
+    of WORDS, as does the `step` between strips. Kept apart, places compile to constants.
     """
     strips = along(0, T.strips, T) + position(T)[1]
     if T.block_n > STRIP:

@@ -1,7 +1,7 @@
 """The kernels for `activations="int8-token"`: both sides rounded to int8, one step for each row.
 
 Real activations have a few huge columns, which would take a token's whole range. So each 64 columns
-of x and of the weight are first rotated by one Hadamard matrix, which leaves their product as it is.
+of x and of the weight are first rotated by one Hadamard matrix, which keeps their product.
 
 A row's step follows from its peak after the rotation. So the weight is read twice: `round_weights`
 first finds the peaks, and then writes the int8 matrix. K is padded with zeros to a multiple of 128.

@@ -73,7 +73,7 @@ class Plan:
         raise NotImplementedError
 
     def bound(self, shape: tuple[int, ...]) -> Run:
-        """For results of one shape, and aligned tensors. What follows from the shape is done here."""
+        """For results of one shape, and aligned tensors. It settles the grid once."""
         raise NotImplementedError
 
     def run(self, shape: tuple[int, ...]) -> Run:

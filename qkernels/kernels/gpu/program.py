@@ -74,7 +74,7 @@ def store(y_ptr, y, pairs, there, first, N, T: tl.constexpr):
 
 @triton.jit
 def finish(y_ptr, parts_ptr, y, pairs, there, first, part, whole, M, N, T: tl.constexpr):
-    """Stores a result, or a part of one. The parts are [part, pair, column past the whole tiles]."""
+    """Stores a result, or a part of one. Parts are [part, pair, column past the whole tiles]."""
     if T.splits > 1 and part >= 0:
         skipped, rows = whole * T.block_n, pairs + part.to(tl.int64) * M
         store(parts_ptr, y, rows, there, first - skipped, N - skipped, T)

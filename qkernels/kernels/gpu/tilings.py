@@ -51,7 +51,7 @@ def _staged_bytes(p: Problem, c: Config) -> int:
 
 
 def _fitting(p: Problem, gpu: Gpu, wishes: list[Config]) -> Config:
-    """The first whose resident programs fit in shared memory. Failing that, the last, with fewer."""
+    """The first whose resident programs fit in shared memory. Or else the last, with fewer."""
     for config in wishes:
         if _staged_bytes(p, config) * config.resident <= gpu.shared_bytes:
             return config
@@ -78,7 +78,10 @@ def tiled(p: Problem, gpu: Gpu, tokens: int, rows: int) -> Config:
     fmt = p.format
     short = tokens <= 64 and gpu.generation == 9 and p.route == "plain" and fmt.group >= 32
     columns = (32 if p.dtype is torch.float32 else 64) * (1 + short)
-    resident = 4 if tokens * rows < 4096 else 1 if tokens * rows > 2**14 else 2
+    # Two programs of eight warps have 128 registers a thread. Only Hopper keeps x out of them.
+    light = gpu.generation == 9 or costs.unpacking_instructions(p) < 5
+    most = 0 if p.dtype is torch.float32 else 128 if light else 64
+    resident = 4 if tokens * rows < 4096 else 1 if rows > 64 and tokens > most else 2
     depths = (2,) if gpu.amd else (4, 3)
     wishes = [Config("prefill", tokens, rows, columns, rows // 16, s, 1, resident) for s in depths]
     return _fitting(p, gpu, wishes)

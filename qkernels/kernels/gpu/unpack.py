@@ -223,7 +223,7 @@ def _term(words, w, F, T, FIRST: tl.constexpr, COUNT: tl.constexpr):
 
 @triton.jit
 def scales(words, w, F: tl.constexpr, T: tl.constexpr):
-    """float32 [strip, group, row, thread]. A row's four threads share out each `T.spread` groups."""
+    """float32 [strip, group, row, thread]. A row's threads share out each `T.spread` groups."""
     return _term(words, w, F, T, 0, F.scales)
 
 
