@@ -46,7 +46,7 @@ def test_the_rehearsal(tmp_path):
     assert summary["steps"]["conformance"]["passed"] > 0
     assert len(summary["tuning"]) == 1
     timed = results.load(tmp_path / "outputs", "gpu_race").query("status == 'timed'")
-    timed = timed[timed.machine == summary["name"]]
+    timed = timed[(timed.machine == summary["name"]) & (timed.dtype == "bfloat16")]
     details = timed.set_index("contender").detail
     assert details["triton"].endswith(", tuned, interpreted")
     assert details["triton-untuned"].endswith(", untuned, interpreted")

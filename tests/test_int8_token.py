@@ -1,10 +1,13 @@
 """`activations="int8-token"`, on a GPU if there is one."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numerics import DTYPES, assert_within_bound, multiply, nmse, packed, reference
+from test_docs import need_models
 
 import qkernels as qk
 from qkernels.bench.compiling import problem_of
@@ -30,19 +33,19 @@ def weight(triton_ready):
     forget_plans()
 
 
-def twin(x, w):
-    """The method, in float64."""
-    matrix, row = torch.ones(1, 1).double(), torch.arange(64)
+def twin(x, dense):
+    """The method in plain torch. As in the kernels, both sides are first rounded to bfloat16."""
+    matrix = torch.ones(1, 1)
     for _ in range(6):
-        matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]).double(), matrix)
-    matrix *= torch.tensor([(-1) ** (r & r >> 3).bit_count() for r in row.tolist()])[:, None]
+        matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), matrix)
+    matrix *= torch.tensor([(-1) ** (row & row >> 3).bit_count() for row in range(64)])[:, None]
 
     def rounded(t):
-        t = (t.double().unflatten(-1, (-1, 64)) @ matrix / 8).flatten(-2)
+        t = (t.bfloat16().float().unflatten(-1, (-1, 64)) @ matrix / 8).flatten(-2)
         step = t.abs().amax(-1, keepdim=True) / 127
         return (t / step).round() * step
 
-    return rounded(x) @ rounded(w.dequantize().cpu()).T
+    return rounded(x) @ rounded(dense).T
 
 
 def test_every_format_meets_the_bound(weight, fmt):
@@ -55,8 +58,29 @@ def test_every_format_meets_the_bound(weight, fmt):
 
 def test_it_rounds_as_its_twin_does(weight):
     """Scales that are powers of two leave the weights whole in bfloat16."""
-    w, x = weight(qk.random_weight((64, 256), "mxfp4")), torch.randn(24, 256).bfloat16().float()
-    assert nmse(multiply(x, w, MODE), twin(x, w)) < 1e-6 < nmse(reference(x, w), twin(x, w)) / 20
+    w, x = weight(qk.random_weight((64, 256), "mxfp4")), torch.randn(24, 256)
+    expected = twin(x, w.dequantize().cpu()).double()
+    assert nmse(multiply(x, w, MODE), expected) < 1e-6 < nmse(reference(x, w), expected) / 20
+
+
+def test_a_real_model_stays_close_to_the_exact_mode(monkeypatch):
+    """Through the twin, since the interpreter would take half an hour."""
+    transformers = pytest.importorskip("transformers")
+    need_models(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    qk.quantize_model(model, "q4_0", activations=MODE)
+    ids = transformers.AutoTokenizer.from_pretrained(name)(topics["execmodel"][:1500]).input_ids
+
+    def log_probabilities(rounding):
+        def as_on_a_gpu(x, w, activations):
+            return twin(x, w.dequantize()) if rounding and activations == MODE else qk.matmul(x, w)
+
+        monkeypatch.setattr("qkernels.models.layers.matmul", as_on_a_gpu)
+        with torch.no_grad():
+            return model(torch.tensor([ids[:256]])).logits.log_softmax(-1)
+
+    exact, rounded = log_probabilities(False), log_probabilities(True)
+    assert 1e-4 < (exact.exp() * (exact - rounded)).sum(-1).mean() <= 0.005
 
 
 @settings(max_examples=4)

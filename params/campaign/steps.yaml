@@ -4,7 +4,7 @@
 new_kernels:
   share: 0.25
   tests: [test_int8_token, test_experimental]
-  rehearsal: {matching: twin}
+  rehearsal: {matching: its_twin}
 sanitizer:
   share: 0.15
   tests: [test_experimental]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from qkernels.create import quantize
 from qkernels.formats import Format, get_format
 from qkernels.models.filling import check_built_for, fill
-from qkernels.models.sites import Site, install, lone_stacks, matrices, sites
+from qkernels.models.sites import Site, heads, install, lone_stacks, matrices, sites
 from qkernels.models.summaries import REASONS, grouped, summary
 from qkernels.ops import check_activations
 from qkernels.readers import Weights, load
@@ -88,11 +88,9 @@ def _with_a_wide_head(model: Any, names: list[Name]) -> dict[str, list[Name]]:
     """
     formats = map(get_format, names)
     wide = [n for n, f in zip(names, formats, strict=True) if f.bits == 8 and not f.minifloat]
-    owners = (m for m in model.modules() if hasattr(m, "get_output_embeddings"))
-    heads, plan = {owner.get_output_embeddings() for owner in owners}, {"*": names}
+    last, plan = heads(model), {"*": names}
     for first, *tied in matrices(model) if names else ():
-        is_head = first.module in heads or first.path.rpartition(".")[2] == "lm_head"
-        if first.multiplies and (is_head or any(not site.multiplies for site in tied)):
+        if first.multiplies and (first.module in last or any(not site.multiplies for site in tied)):
             plan[first.name] = [*wide, HEAD]
     return plan
 

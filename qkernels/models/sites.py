@@ -142,10 +142,19 @@ def lone_stacks(chosen: Mapping[Site, object]) -> list[Site]:
     return [found[0] for found in stacks.values() if len(found) == 1]
 
 
+def heads(model: nn.Module) -> set[nn.Module]:
+    """The layers that give the logits."""
+    owners: list[Any] = [m for m in model.modules() if hasattr(m, "get_output_embeddings")]
+    named = (m for path, m in model.named_modules() if path.rpartition(".")[2] == "lm_head")
+    return {*(owner.get_output_embeddings() for owner in owners), *named}
+
+
 def install(model: nn.Module, weights: Mapping[Site, QuantizedWeight], activations: str) -> None:
     """Sites that are given the same weight are tied. Nothing here can fail halfway."""
     order = {module: place for place, module in enumerate(model.modules())}
     holders: dict[QuantizedWeight, Held] = {}
+    # Rounding by token in the head would add a third to a model's error.
+    in_groups = heads(model) if activations == "int8-token" else ()
     for site in sorted(weights, key=lambda site: order[site.module]):
         w, module, dtype = weights[site], site.module, site.parameter.dtype
         assert site.kind
@@ -158,7 +167,7 @@ def install(model: nn.Module, weights: Mapping[Site, QuantizedWeight], activatio
         vars(module).update(
             saves=w not in holders,
             held=holders.setdefault(w, Held(w, dtype)),
-            activations=activations,
+            activations="int8" if module in in_groups else activations,
             transposed=site.transposed,
             scaled=_scaled(module),
         )

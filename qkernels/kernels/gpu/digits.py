@@ -117,10 +117,9 @@ def scaled(sums, steps, words, w, F: tl.constexpr, T: tl.constexpr):
         if F.zeros > 0:
             start -= unpack.zero_points(words, F, T)
         sums = sums * F.step + start * total
-    sums, scale = sums.to(tl.float32), unpack.scales(words, w, F, T)
-    if F.wide:  # such a scale times a sum could overflow
-        total, scale, step = total.to(tl.float32) * step, scale * step, 1.0
-    found = sums * scale
+    # A wide factor times a sum could overflow, so the step goes into it first.
+    inner, outer = step if F.wide else 1.0, 1.0 if F.wide else step
+    found = sums.to(tl.float32) * (unpack.scales(words, w, F, T) * inner)
     if F.offsets > 0:
-        found += total.to(tl.float32) * unpack.offsets(words, w, F, T)
-    return found * step
+        found += total.to(tl.float32) * (unpack.offsets(words, w, F, T) * inner)
+    return found * outer
