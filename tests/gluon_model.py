@@ -231,9 +231,9 @@ def on_a_model_of_hopper(data, seed=0):
             MBarrierLayout=lambda: None,
             **{name: getattr(machine, name) for name in ("init", "arrive", "expect", "wait")},
         ),
-        "tma": SimpleNamespace(async_copy_global_to_shared=machine.copy_tile),
+        "_copy_tile": machine.copy_tile,
+        "_copy_words": machine.copy_words,
         "async_copy": SimpleNamespace(
-            async_copy_global_to_shared=machine.copy_words,
             mbarrier_arrive=machine.arrive_after_copies,
             commit_group=lambda: None,
             wait_group=machine.wait_for_copies,

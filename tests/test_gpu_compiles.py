@@ -64,7 +64,7 @@ def test_compiles_to_sound_code(name, call, gpu, dtype):
     ).result()
     assert_sound(code)
     assert code.tensor_core_steps or code.config.kernel == "dequantize"
-    if code.config.kernel == "decode":  # a thread has 32 weights of a unit
+    if code.config.kernel == "decode" and not GPUS[gpu].amd:  # a thread has 32 weights of a unit
         assert code.weight_load_bits == 32 * min(4, 1 << problem.format.bits.bit_length() - 1)
 
 

@@ -67,7 +67,7 @@ def step(acc, words, w, gain, x, F: tl.constexpr, T: tl.constexpr):
     # A group's sum could overflow before its scale applies, if x has the range of a float32.
     SHRINK: tl.constexpr = 0 if x.dtype == tl.float16 else 16
     if F.long_entries:
-        high, low = unpack.split(unpack.table_of(w, F, T) * 2.0**-SHRINK, HALF)
+        high, low = unpack.split(unpack.table_of(F, T) * 2.0**-SHRINK, HALF)
         high, low = high.to(tl.uint16, bitcast=True), low.to(HALF).to(tl.uint16, bitcast=True)
         both = unpack.looked_up(high.to(tl.uint32) << 16 | low, words, w, F, T)
         sums = _product(_by_dot(both.to(tl.int16).to(HALF, bitcast=True), T, DOT), x, None)
@@ -112,7 +112,6 @@ def decode(
     y_ptr,
     parts_ptr,
     w_ptr,
-    table,
     pairs_ptr,
     starts_ptr,
     M,
@@ -133,7 +132,7 @@ def decode(
     if (
         T.prefetch
     ):  # the L2 cache is coherent, so this is safe even if the weights are being written
-        w, _ = fetch.locate(w_ptr, table, 0, N, K, F)
+        w, _ = fetch.locate(w_ptr, 0, N, K, F)
         fetch.prefetch(w, first, start, T.stages * T.block_k, F, T)
     wait(T)
     if T.digits > 0:  # x has a row for each digit, and all are in one tile
@@ -143,7 +142,7 @@ def decode(
     if T.lanes > 0 and tl.max(there.to(tl.int32)) == 0:
         return
     expert, poison = checked(expert, E, T.route)
-    w, line = fetch.locate(w_ptr, table, expert, N, K, F)
+    w, line = fetch.locate(w_ptr, expert, N, K, F)
     gain, _ = fetch.gains(line, F, tl.float32)
     dots, inner = tl.arange(0, T.block_k // DOT)[:, None, None], tl.arange(0, DOT)[:, None]
     offs_k = dots % T.warps * T.run + dots // T.warps * DOT + inner

@@ -55,7 +55,7 @@ def steps_at(digits_ptr, M, w, k, F: tl.constexpr, T: tl.constexpr):
     GROUP: tl.constexpr = min(F.group, T.run // T.spread)
     WIDTH: tl.constexpr = T.block_m * T.digits // 2  # pairs of digits
     lane, _, _, start = position(T)
-    K, pair = w[4], tl.minimum(lane % WIDTH, M * (T.digits // 2) - 1)
+    K, pair = w[3], tl.minimum(lane % WIDTH, M * (T.digits // 2) - 1)
     start += lane % 4 // WIDTH * GROUP
     places = along(1, T.run // (GROUP * T.spread), T) * T.spread
     base = (digits_ptr + M * T.digits * K).to(tl.pointer_type(tl.int32)) + k // GROUP * 2

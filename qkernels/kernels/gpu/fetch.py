@@ -1,7 +1,7 @@
 """Loading a tile's packed words, for every kernel. `F` is a `Row`, and `T` a `Tiling`.
 
 Each thread loads just the words of the weights that an NVIDIA tensor core takes from it. `w` is one
-matrix: (codes, factors, table, N, K). A tile starts at row `first` and column `k`. Past the last
+matrix: (codes, factors, N, K). A tile starts at row `first` and column `k`. Past the last
 strip that one is read again, and past K all is zero.
 """
 
@@ -15,7 +15,7 @@ STRIP = tl.constexpr(layout.STRIP)
 
 
 @triton.jit
-def locate(w_ptr, table, expert, N, K, F: tl.constexpr):
+def locate(w_ptr, expert, N, K, F: tl.constexpr):
     """One matrix, and the line with its global scale and its headroom."""
     strips = tl.cdiv(N, STRIP).to(tl.int64)
     code_bytes, factor_bytes = strips * K * (4 * F.bits), strips * (K // F.block) * F.factor_bytes
@@ -23,7 +23,7 @@ def locate(w_ptr, table, expert, N, K, F: tl.constexpr):
     codes = tl.multiple_of(codes, 16).to(tl.pointer_type(tl.int32))
     factors = codes + code_bytes // 4
     line = (factors + factor_bytes // 4).to(tl.pointer_type(tl.float32))
-    return (codes, factors, table, N, K), line
+    return (codes, factors, N, K), line
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def address(base, step, at, places, there, w, first, T: tl.constexpr, WORDS: tl.
     """
     strips = along(0, T.strips, T) + position(T)[1]
     if T.block_n > STRIP:
-        strips = tl.minimum(strips, (w[3] - 1) // STRIP - first // STRIP)
+        strips = tl.minimum(strips, (w[2] - 1) // STRIP - first // STRIP)
     base += tl.cast(first // STRIP, tl.int64) * step * WORDS
     at, there = tl.broadcast(strips * step + at, there)
     places = tl.broadcast_to(places, at.shape)
@@ -72,8 +72,8 @@ def _plane(w, first, k, F, T, LOW: tl.constexpr, WIDTH: tl.constexpr):
     WORDS: tl.constexpr = max(1, WIDTH * T.rows // 4)
     columns = along(1, T.run // 32, T) * 32
     at = (start * F.bits + lane * WIDTH + half * WIDTH // 2) // WORDS
-    base, step = w[0] + (k * F.bits + LOW * 32), w[4] * F.bits // WORDS
-    there = start + columns < w[4] - k
+    base, step = w[0] + (k * F.bits + LOW * 32), w[3] * F.bits // WORDS
+    there = start + columns < w[3] - k
     return address(base, step, at, columns * F.bits // WORDS, there, w, first, T, WORDS)
 
 
@@ -106,8 +106,8 @@ def _factor(w, first, k, F, T, START, BITS, SPAN, SPREAD: tl.constexpr):
     at = (_factor_word(start, F, BITS, SPAN) + first_bit(BITS, T) // 32) // WORDS
     places = _factor_word(columns, F, BITS, SPAN) // WORDS
     base = w[1] + (_factor_word(k, F, BITS, SPAN) + START // 4)
-    step = w[4] // F.block * (F.factor_bytes // 4 // WORDS)
-    return address(base, step, at, places, start + columns < w[4] - k, w, first, T, WORDS)
+    step = w[3] // F.block * (F.factor_bytes // 4 // WORDS)
+    return address(base, step, at, places, start + columns < w[3] - k, w, first, T, WORDS)
 
 
 @triton.jit
@@ -148,7 +148,7 @@ def prefetch(w, first, k, COLUMNS: tl.constexpr, F: tl.constexpr, T: tl.constexp
         "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;"
         " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
     )
-    N, K = w[3], w[4]
+    N, K = w[2], w[3]
     k = tl.minimum(k, K - 32)
     end = tl.minimum(k + COLUMNS, K)
     blocks = tl.cdiv(end, F.block) - k // F.block

@@ -34,6 +34,11 @@ _LOADERS = tl.constexpr(128)
 _WORDS = tl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [2, 3, 1, 0]))
 """A thread's words lie side by side, and then come those of the next thread."""
 
+_copy_tile, _copy_words = (  # Triton 3.9 renamed both
+    getattr(module, "async_load", module.async_copy_global_to_shared)
+    for module in (tma, async_copy)
+)
+
 
 def descriptor(x: Tensor, tokens: int, columns: int) -> TensorDescriptor:
     """What TMA needs to copy tiles of x. Past its last token or column, it writes zeros."""
@@ -48,7 +53,7 @@ def _copy(words, slot, piece, w, first, k, F: tl.constexpr, T: tl.constexpr):
     found = fetch.addresses(w, first + piece % DOWN * PIECE, k + piece // DOWN * PIECE, F, T)
     for i in gl.static_range(len(found)):
         target = words[i].index(slot * (DOWN * T.block_k // PIECE) + piece)
-        async_copy.async_copy_global_to_shared(target, found[i][0], None if T.even else found[i][1])
+        _copy_words(target, found[i][0], None if T.even else found[i][1])
 
 
 @gluon.jit
@@ -60,14 +65,14 @@ def _load(x, ring, w, work, F: tl.constexpr, T: tl.constexpr):
     ROLLED: tl.constexpr = x.dtype == gl.int8 or (F.group < 32 and len(F.planes) > 4)
     count = 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        tile, first, start, end, _ = program.assigned(item, tiles, whole, w[4], T)
+        tile, first, start, end, _ = program.assigned(item, tiles, whole, w[3], T)
         for k in range(start, end, T.block_k):
             slot = count % T.stages
             # A new barrier lets a wait for its odd phase pass, so the first lap does not wait.
             mbarrier.wait(empty.index(slot), count // T.stages & 1 ^ 1)
             mbarrier.expect(full.index(slot), x.block_type.nbytes)
             at = [tile * T.block_m, k]
-            tma.async_copy_global_to_shared(x, at, full.index(slot), tokens.index(slot))
+            _copy_tile(x, at, full.index(slot), tokens.index(slot))
             for half in range(2 + unpack.nothing(w) * ROLLED):
                 for piece in gl.static_range(PIECES // 2):
                     _copy(words, slot, half * (PIECES // 2) + piece, w, first, k, F, T)
@@ -125,7 +130,7 @@ def _sums(ring, count, w, gain, rounding, first, steps, GROUP, F, T, KIND: tl.co
     for _ in gl.static_range(DOWN):
         sums += (gl.full((PIECE, T.block_m), 0, gl.int32 if INT8 else gl.float32, SUMS),)
     if INT8:
-        over_steps = 1 / _row_steps(rounding, first, w[3])
+        over_steps = 1 / _row_steps(rounding, first, w[2])
 
     for step in range(count, count + steps):
         slot = step % T.stages
@@ -171,7 +176,7 @@ def _multiply(ring, w, line, rounding, out, work, GROUP: tl.constexpr, F, T):
     before, after = fetch.gains(line, F, KIND)
     count = 0
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
-        tile, first, start, end, part = program.assigned(item, tiles, whole, w[4], T)
+        tile, first, start, end, part = program.assigned(item, tiles, whole, w[3], T)
         first += GROUP * T.block_n // 2
         steps = gl.cdiv(gl.maximum(end - start, 0), T.block_k)
         sums = _sums(ring, count, w, before, rounding, first, steps, GROUP, F, T, KIND)
@@ -181,7 +186,7 @@ def _multiply(ring, w, line, rounding, out, work, GROUP: tl.constexpr, F, T):
         for i in gl.static_range(len(sums)):
             token = tile * T.block_m + i * _STORED * (T.block_m > _STORED)
             row = first + i * PIECE * (T.block_m <= _STORED)
-            _store(sums[i], after, rounding, out, token, row, part, whole, w[3], T)
+            _store(sums[i], after, rounding, out, token, row, part, whole, w[2], T)
 
 
 @gluon.jit
@@ -195,7 +200,6 @@ def persistent(
     y_ptr,
     parts_ptr,
     w_ptr,
-    table,
     steps_ptr,
     peaks_ptr,
     x,
@@ -208,7 +212,7 @@ def persistent(
     T: tl.constexpr,
 ):
     """`x @ w.dequantize().T`, where x is a TMA descriptor."""
-    w, line = fetch.locate(w_ptr, table, 0, N, K, F)
+    w, line = fetch.locate(w_ptr, 0, N, K, F)
     tokens = gl.allocate_shared_memory(x.dtype, [T.stages, T.block_m, T.block_k], x.layout)
     PIECES: tl.constexpr = T.stages * T.block_n * T.block_k // (PIECE * PIECE)
     addresses, words = fetch.addresses(w, 0, 0, F, T), ()

@@ -99,7 +99,6 @@ def round_tokens(x_ptr, out_ptr, steps_ptr, K, ROWS: tl.constexpr, T: tl.constex
 @triton.jit
 def round_weights(
     w_ptr,
-    table,
     peaks_ptr,
     out_ptr,
     steps_ptr,
@@ -115,7 +114,7 @@ def round_weights(
     each = tl.cdiv(padded, PARTS * BLOCK) * BLOCK
     rows, matrix = first + tl.arange(0, T.block_n), hadamard(tl.bfloat16, T)
     wait(T)
-    w, line = fetch.locate(w_ptr, table, 0, N, K, F)
+    w, line = fetch.locate(w_ptr, 0, N, K, F)
     gain, _ = fetch.gains(line, F, tl.bfloat16)
     if PEAKS:
         peaks = tl.zeros((T.block_n, BLOCK), tl.float32)

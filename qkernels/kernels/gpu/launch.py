@@ -24,7 +24,11 @@ class Launch:
 
     def __init__(self, kernel: Any, config: Config, gpu: Gpu, *constants: Any) -> None:
         self.kernel, self.config, self.constants = kernel, config, constants
-        self.options: dict[str, Any] = {"num_warps": config.warps, "num_stages": config.stages}
+        self.options: dict[str, Any] = {
+            "num_warps": config.warps,
+            "num_stages": config.stages,
+            "enable_fp_fusion": True,
+        }
         if gpu.generation >= DEPENDENT_LAUNCH:
             self.options["launch_pdl"] = True
         if config.in_gluon:

@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
-from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from qkernels.formats import Format
 from qkernels.kernels.gpu import (
     configs,
     costs,
@@ -31,17 +28,11 @@ _SORTED = 2048
 _SMALL = Config("helper", 0, 0, 0, warps=4, stages=1)
 
 
-@cache  # and so never freed: a CUDA graph may point to it
-def _table(fmt: Format, device: torch.device) -> Tensor:
-    return torch.tensor(fmt.table, dtype=torch.float32, device=device)
-
-
 def _cdiv(size: int, step: int) -> int:
     return -(-size // step)
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
@@ -63,7 +54,6 @@ class Plan:
         self.problem, self.config, self.device = problem, config, device
         self.experts, self.gpu = experts, gpu
         self.row, self.tiling = row_of(layout), tiling_of(problem, config, experts, gpu)
-        self.table = _table(layout.format, device)
         self.constants = (problem.n, problem.k, self.row, self.tiling)
         self.blocks = _cdiv(problem.n, config.block_n)
         self.add_splits = Launch(program.add_splits, _SMALL, gpu, problem.n, self.tiling)
@@ -86,7 +76,10 @@ class Plan:
             if several and index != torch.cuda.current_device():  # where Triton launches
                 with torch.cuda.device(index):
                     return run(x, data, *ids)
-            return call(_aligned(x), _aligned(data), *ids)
+            x, data = x.contiguous(), data.contiguous()
+            if (x.data_ptr() | data.data_ptr()) % 16:
+                x, data = _aligned(x), _aligned(data)
+            return call(x, data, *ids)
 
         return run
 
@@ -101,17 +94,17 @@ class Plan:
     ) -> Callable[..., Tensor]:
         """Makes room for y and its parts, calls `launch(y, parts, ...)`, and adds the parts up."""
         m, width = math.prod(shape[:-1]), self.problem.n - whole * self.config.block_n
-        splits, dtype, device = self.config.splits, self.problem.dtype, self.device
+        splits = self.config.splits
         size, grid = splits * m * max(0, width), (m * _cdiv(width, program.SUMS.value), 1)
 
-        def unsplit(*given: Any) -> Tensor:
-            y = torch.empty(shape, dtype=dtype, device=device)
-            launch(y, y, *given)
+        def unsplit(x: Tensor, *rest: Tensor) -> Tensor:
+            y = x.new_empty(*shape)
+            launch(y, y, x, *rest)
             return y
 
-        def split(*given: Any) -> Tensor:
-            y = torch.empty(shape, dtype=dtype, device=device)
-            launch(y, parts := torch.empty(size, dtype=torch.float32, device=device), *given)
+        def split(x: Tensor, *rest: Tensor) -> Tensor:
+            y, parts = x.new_empty(*shape), x.new_empty(size, dtype=torch.float32)
+            launch(y, parts, x, *rest)
             # Even with nothing to add it is compiled, for a CUDA graph of another M to find it.
             if size or self.add_splits.compiled is None:
                 self.add_splits((max(0, grid[0]), 1), (parts, y), m, whole)
@@ -132,7 +125,7 @@ class Fused(Plan):
         self.to_digits = Launch(digits.to_digits, _SMALL, self.gpu, *self.constants[1:])
 
     def bound(self, shape: tuple[int, ...]) -> Run:
-        config, main, table, experts = self.config, self.main, self.table, self.experts
+        config, main, experts = self.config, self.main, self.experts
         m, k, route = math.prod(shape[:-1]), self.problem.k, self.problem.route
         tiles = {
             "plain": _cdiv(m, config.block_m),
@@ -149,7 +142,7 @@ class Fused(Plan):
         plain = (m, 1, 1, *schedule)
 
         def matmul(y: Tensor, parts: Tensor, x: Tensor, data: Tensor) -> None:
-            main(grid, (x, y, parts, data, table, table, table), *plain)
+            main(grid, (x, y, parts, data, y, y), *plain)  # y stands in for what is not read
 
         def in_digits(y: Tensor, parts: Tensor, x: Tensor, data: Tensor) -> None:
             # A group's step and sum take eight bytes for two digits of at least 16 activations.
@@ -158,13 +151,13 @@ class Fused(Plan):
             matmul(y, parts, written, data)
 
         def gather(y: Tensor, parts: Tensor, x: Tensor, data: Tensor, ids: Tensor) -> None:
-            pairs, starts = ids.contiguous(), table
+            pairs, starts = ids.contiguous(), y
             if route == "grouped":
                 ids = pairs
                 pairs, starts = (x.new_empty(n, dtype=torch.int32) for n in (m, experts + 1))
                 self.sort((experts + 2, 1), (ids, pairs, starts), m, experts)
             share = m * x.shape[-1] // x.numel()
-            main(grid, (x, y, parts, data, table, pairs, starts), m, experts, share, *schedule)
+            main(grid, (x, y, parts, data, pairs, starts), m, experts, share, *schedule)
 
         launch = gather if route != "plain" else in_digits if config.digits else matmul
         return self._summed(shape, whole, launch)
@@ -180,7 +173,7 @@ class Dequantizing(Plan):
     def dequantize(self, data: Tensor) -> Tensor:
         n, k = self.problem.n, self.problem.k
         dense = data.new_empty(n, k, dtype=self.problem.dtype)
-        self.main((self.blocks * _cdiv(k, self.config.block_k), 1), (dense, data, self.table))
+        self.main((self.blocks * _cdiv(k, self.config.block_k), 1), (dense, data))
         return dense
 
     def bound(self, shape: tuple[int, ...]) -> Run:
@@ -218,7 +211,7 @@ class Int8(Plan):
         steps = x.new_empty(m, dtype=torch.float32)
         peaks = x.new_empty(self.problem.n, self.weight_grid[1], dtype=torch.int32)
         self.round_tokens((m, 1), (x, tokens, steps))
-        self.find_peaks(self.weight_grid, (data, self.table, peaks, tokens, steps))
+        self.find_peaks(self.weight_grid, (data, peaks, tokens, steps))
         return tokens, steps, peaks
 
     def bound(self, shape: tuple[int, ...]) -> Run:
@@ -229,7 +222,7 @@ class Int8(Plan):
             tokens, steps, peaks = self._rounded(x, data, m)
             weights, y = tokens.new_empty(self.problem.n, self.padded), x.new_empty(shape)
             row_steps = steps.new_empty(self.problem.n)
-            self.round_weights(self.weight_grid, (data, self.table, peaks, weights, row_steps))
+            self.round_weights(self.weight_grid, (data, peaks, weights, row_steps))
             self.main(grid, (tokens, steps, weights, row_steps, y), m)
             return y
 
@@ -255,7 +248,7 @@ class Hopper(Int8):
         def matmul(y: Tensor, parts: Tensor, x: Tensor, data: Tensor) -> None:
             x, steps, peaks = self._rounded(x, data, m) if config.rounds_tokens else (x, y, y)
             tokens = self.describe(x.view(m, -1), config.block_m, config.block_k)
-            self.main(grid, (y, parts, data, self.table, steps, peaks), tokens, m, items, whole)
+            self.main(grid, (y, parts, data, steps, peaks), tokens, m, items, whole)
 
         return self._summed(shape, whole, matmul)
 

@@ -38,7 +38,6 @@ def prefill(
     y_ptr,
     parts_ptr,
     w_ptr,
-    table,
     pairs_ptr,
     starts_ptr,
     M,
@@ -59,7 +58,7 @@ def prefill(
     if T.lanes > 0 and tl.max(there.to(tl.int32)) == 0:
         return
     expert, poison = checked(expert, E, T.route)
-    w, line = fetch.locate(w_ptr, table, expert, N, K, F)
+    w, line = fetch.locate(w_ptr, expert, N, K, F)
     before, after = fetch.gains(line, F, KIND)
     offs_k = tl.arange(0, T.block_k)[:, None]
     # A token that is not there reads token 0, which saves a mask in the loop.
@@ -80,7 +79,6 @@ def backward(
     y_ptr,
     parts_ptr,
     w_ptr,
-    table,
     pairs_ptr,
     starts_ptr,
     M,
@@ -98,7 +96,7 @@ def backward(
     wait(T)
     expert, pairs, there = route(tile, tl.arange(0, T.block_m), pairs_ptr, starts_ptr, M, E, T)
     expert, poison = checked(expert, E, T.route)
-    w, line = fetch.locate(w_ptr, table, expert, N, K, F)
+    w, line = fetch.locate(w_ptr, expert, N, K, F)
     before, after = fetch.gains(line, F, KIND)
 
     acc = tl.zeros((T.block_k, T.block_m), tl.float32)
@@ -124,13 +122,13 @@ def _shrinkage(line, KIND: tl.constexpr):
 
 
 @triton.jit
-def dequantize(dense_ptr, w_ptr, table, N, K, F: tl.constexpr, T: tl.constexpr):
+def dequantize(dense_ptr, w_ptr, N, K, F: tl.constexpr, T: tl.constexpr):
     """The stored columns of `w.dequantize()`, over their `_shrinkage`, for a dense matmul."""
     KIND: tl.constexpr = dense_ptr.dtype.element_ty
     columns = tl.cdiv(K, T.block_k)
     first, k = tl.program_id(0) // columns * T.block_n, tl.program_id(0) % columns * T.block_k
     wait(T)
-    w, line = fetch.locate(w_ptr, table, 0, N, K, F)
+    w, line = fetch.locate(w_ptr, 0, N, K, F)
     gain = fetch.gains(line, F, tl.float32)[0] / _shrinkage(line, KIND)
     a = unpack.values(fetch.tile(w, first, k, F, T), w, gain, F, T, KIND)
     rows = first + tl.arange(0, T.block_n).to(tl.int64)
@@ -141,7 +139,7 @@ def dequantize(dense_ptr, w_ptr, table, N, K, F: tl.constexpr, T: tl.constexpr):
 def unshrink(y_ptr, w_ptr, M, N, K, F: tl.constexpr, T: tl.constexpr):
     """After the dense matmul. Only the device knows whether there is anything to do."""
     wait(T)
-    factor = _shrinkage(fetch.locate(w_ptr, w_ptr, 0, N, K, F)[1], tl.float16)
+    factor = _shrinkage(fetch.locate(w_ptr, 0, N, K, F)[1], tl.float16)
     if factor != 1:
         size = tl.cast(M, tl.int64) * N
         for start in range(tl.program_id(0) * 1024, size, tl.num_programs(0) * 1024):

@@ -34,6 +34,8 @@ class Row(NamedTuple):
     middle: int
     mantissa: int
     """Its bits, if codes are small floats."""
+    table: tuple[float, ...]
+    """Its entries, if they have to be looked up."""
     long_entries: bool
     byte_table: tuple[int, ...]
     """Its 16 entries as int8, four to a word, if they fit."""
@@ -96,6 +98,7 @@ def row_of(layout: Layout) -> Row:
         step=step,
         middle=fmt.middle,
         mantissa=fmt.minifloat.mantissa if fmt.minifloat else 0,
+        table=() if step else tuple(map(float, fmt.table)),
         long_entries=long_entries(fmt),
         byte_table=byte_table(fmt),
         block=fmt.block,

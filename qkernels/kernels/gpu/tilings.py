@@ -77,7 +77,8 @@ def _few_tokens(p: Problem, gpu: Gpu) -> Config:
 def tiled(p: Problem, gpu: Gpu, tokens: int, rows: int) -> Config:
     fmt = p.format
     short = tokens <= 64 and gpu.generation == 9 and p.route == "plain" and fmt.group >= 32
-    columns = (32 if p.dtype is torch.float32 else 64) * (1 + short)
+    crowded = fmt.bits == 3 and fmt.group <= 32 and bool(fmt.zero or fmt.offset)  # it would spill
+    columns = (32 if p.dtype is torch.float32 or crowded else 64) * (1 + short)
     # Two programs of eight warps have 128 registers a thread. Only Hopper keeps x out of them.
     light = gpu.generation == 9 or costs.unpacking_instructions(p) < 5
     most = 0 if p.dtype is torch.float32 else 128 if light else 64

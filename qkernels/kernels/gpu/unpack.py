@@ -27,7 +27,7 @@ def literal(VALUE: tl.constexpr, KIND: tl.constexpr):
 @triton.jit
 def nothing(w):
     """0, unknown to the compiler. A number in a register can share an instruction with a mask."""
-    return w[3] >> 31
+    return w[2] >> 31
 
 
 @triton.jit
@@ -79,7 +79,8 @@ def _pairs(words, w, F: tl.constexpr, T: tl.constexpr, above):
 @triton.jit
 def _halves(pairs, KIND: tl.constexpr, T: tl.constexpr):
     """Each word as its low half and its high half."""
-    if T.gluon:  # there, the assembler would really take the word apart, and put it together again
+    # After a shift, the assembler often really takes the word apart. In `decode` it is the reverse.
+    if T.gluon or (T.generation == 9 and T.rows == 2):
         ASM: tl.constexpr = "mov.b32 {$0, $1}, $2;"
         low, high = tl.inline_asm_elementwise(
             ASM, "=h,=h,r", (pairs,), (tl.int16, tl.int16), True, 1
@@ -105,9 +106,13 @@ def _for_pairs(t, T: tl.constexpr):
 
 
 @triton.jit
-def table_of(w, F: tl.constexpr, T: tl.constexpr):
-    """[1, 32]"""
-    return tl.load(w[2] + arange(32, T)[None, :] % (1 << F.bits))
+def table_of(F: tl.constexpr, T: tl.constexpr):
+    """float32 [1, 32]. It is made of constants, so the compiler keeps it out of any loop."""
+    TABLE: tl.constexpr = F.table
+    code, found = arange(32, T)[None, :] % len(TABLE), 0.0
+    for i in tl.static_range(len(TABLE)):
+        found = tl.where(code == i, TABLE[i], found)
+    return found
 
 
 @triton.jit
@@ -144,6 +149,8 @@ def _integers(words, w, F, T, KIND: tl.constexpr, SHRINK: tl.constexpr, MIDDLE: 
     above = _pair_bits(F, T) % REACH
     power = DIGITS - above - DOWN  # at which the bit `above` counts one
     magic = (power + HALF.exponent_bias << DIGITS) * 0x10001 + nothing(w)
+    if T.gluon:  # were it the same in all threads, it would be copied to a register for each use
+        magic += w[2] + position(T)[0] >> 31
     found = _halves(_pairs(words, w, F, T, above) | magic, HALF, T)
     if F.zeros > 0:  # the magic number, with the zero point in a code's place
         bias = _for_pairs(zero_points(words, F, T), T) * (0x10001 << above) + magic
@@ -163,7 +170,7 @@ def entries(words, w, F, T, KIND: tl.constexpr, SHRINK: tl.constexpr, MIDDLE: tl
     if F.mantissa > 0:
         return _small_floats(words, w, F, T, KIND, SHRINK)
     elif F.step == 0:
-        table = table_of(w, F, T) * 2.0**-SHRINK
+        table = table_of(F, T) * 2.0**-SHRINK
         return looked_up(table if F.long_entries else table.to(KIND), words, w, F, T)
     else:
         return _integers(words, w, F, T, KIND, SHRINK, MIDDLE)
