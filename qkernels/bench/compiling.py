@@ -15,7 +15,7 @@ from qkernels.ops import check_activations
 
 
 @cache
-def _pool() -> loky.ProcessPoolExecutor:
+def compilers() -> loky.ProcessPoolExecutor:
     """A process that interprets Triton cannot compile it. Idle workers leave by themselves."""
     return loky.ProcessPoolExecutor(loky.cpu_count(), timeout=20, env={"TRITON_INTERPRET": "0"})
 
@@ -28,7 +28,7 @@ def _compile(gpu: str, problem: Problem, config: Config, experts: int) -> Machin
 
 def compiling(gpu: str, problem: Problem, config: Config, experts: int = 1) -> Future[MachineCode]:
     """The result also lands in Triton's cache on disk, where a real launch finds it."""
-    return _pool().submit(_compile, gpu, problem, config, experts)
+    return compilers().submit(_compile, gpu, problem, config, experts)
 
 
 def target_of(device: torch.device) -> str:

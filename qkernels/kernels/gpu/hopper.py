@@ -132,9 +132,10 @@ def _sums(ring, count, w, gain, rounding, first, steps, GROUP, F, T, KIND: tl.co
     if INT8:
         over_steps = 1 / _row_steps(rounding, first, w[2])
 
-    for step in range(count, count + steps):
-        slot = step % T.stages
-        mbarrier.wait(full.index(slot), step // T.stages & 1)
+    # Were `count` only a bound of this loop, Triton 3.6 would take it for unused, and keep it at 0.
+    for step in range(steps):
+        slot = (count + step) % T.stages
+        mbarrier.wait(full.index(slot), (count + step) // T.stages & 1)
         running = sums
         for i in gl.static_range(DOWN * ACROSS):
             piece = ((slot * ACROSS + i // DOWN) * 2 + GROUP) * DOWN + i % DOWN

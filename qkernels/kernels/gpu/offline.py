@@ -23,8 +23,7 @@ from qkernels.kernels.gpu.layout import STRIP, TritonLayout
 from qkernels.kernels.gpu.plans import plan_for
 
 
-def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> list[tuple[Config, Any]]:
-    """Each kernel that a call launches, the config's own first."""
+def compile_for(gpu: str) -> None:
     target = (
         GPUTarget("hip", gpu, 64) if gpu.startswith("gfx") else GPUTarget("cuda", int(gpu[3:]), 32)
     )
@@ -35,6 +34,11 @@ def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> list[
             get_current_stream=lambda device: 0,
         )
     )
+
+
+def _compiled(gpu: str, problem: Problem, config: Config, experts: int) -> list[tuple[Config, Any]]:
+    """Each kernel that a call launches, the config's own first."""
+    compile_for(gpu)
     layout, meta, kernels = TritonLayout(problem.format, STRIP), torch.device("meta"), {}
     plan = plan_for(layout, problem, config, meta, experts, GPUS[gpu])
 
