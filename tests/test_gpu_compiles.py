@@ -95,7 +95,7 @@ def count(code, prefix):
 
 
 def test_two_prefill_programs_fit_a_multiprocessor(heavy):
-    problem, _ = on_an_h100(heavy, 256, torch.float16)
+    problem, _ = on_an_h100(heavy, 256, DTYPES[2 - len(heavy) % 2])
     config = tilings.tiled(problem, GPUS["sm_90"], 128, 128)._replace(splits=2)
     assert_sound(code := compiling("sm_90", problem, config).result())
     assert code.registers <= 128

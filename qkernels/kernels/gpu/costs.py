@@ -43,7 +43,8 @@ def unpacking_instructions(p: Problem) -> float:
 
 def partial_bytes(p: Problem, config: Config, m: int, whole: int) -> int:
     """What split-K writes, if the first `whole` blocks of rows are not split."""
-    return 4 * config.splits * m * max(0, p.n - whole * config.block_n) * (config.splits > 1)
+    width = (math.ceil(p.n / config.block_n) - whole) * config.block_n
+    return 4 * config.splits * m * width * (config.splits > 1)
 
 
 def full_waves(p: Problem, config: Config, m: int, gpu: Gpu) -> int:
@@ -56,7 +57,7 @@ def full_waves(p: Problem, config: Config, m: int, gpu: Gpu) -> int:
 def whole_blocks(p: Problem, config: Config, m: int, gpu: Gpu) -> int:
     """Those that are not split: all, if the parts would take more bytes than the weight."""
     whole = full_waves(p, config, m, gpu)
-    affordable = partial_bytes(p, config, m, whole) <= p.weight_bytes
+    affordable = partial_bytes(p, config, m, whole) <= min(p.weight_bytes, 2**32)
     return whole if affordable else math.ceil(p.n / config.block_n)
 
 

@@ -93,9 +93,9 @@ class Plan:
         self, shape: tuple[int, ...], whole: int, launch: Callable[..., None]
     ) -> Callable[..., Tensor]:
         """Makes room for y and its parts, calls `launch(y, parts, ...)`, and adds the parts up."""
-        m, width = math.prod(shape[:-1]), self.problem.n - whole * self.config.block_n
+        m, width = math.prod(shape[:-1]), (self.blocks - whole) * self.config.block_n
         splits = self.config.splits
-        size, grid = splits * m * max(0, width), (m * _cdiv(width, program.SUMS.value), 1)
+        size, grid = splits * m * width, (m * _cdiv(width, program.SUMS.value), 1)
 
         def unsplit(x: Tensor, *rest: Tensor) -> Tensor:
             y = x.new_empty(*shape)
@@ -107,7 +107,7 @@ class Plan:
             launch(y, parts, x, *rest)
             # Even with nothing to add it is compiled, for a CUDA graph of another M to find it.
             if size or self.add_splits.compiled is None:
-                self.add_splits((max(0, grid[0]), 1), (parts, y), m, whole)
+                self.add_splits(grid, (parts, y), m, whole)
             return y
 
         return split if splits > 1 else unsplit

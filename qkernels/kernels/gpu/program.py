@@ -73,11 +73,18 @@ def store(y_ptr, y, pairs, there, first, N, T: tl.constexpr):
 
 
 @triton.jit
+def _split_width(whole, N, T: tl.constexpr):
+    """In whole blocks, so that the stores are wide whatever N is."""
+    return (tl.cdiv(N, T.block_n) - whole) * T.block_n
+
+
+@triton.jit
 def finish(y_ptr, parts_ptr, y, pairs, there, first, part, whole, M, N, T: tl.constexpr):
-    """Stores a result, or a part of one. Parts are [part, pair, column past the whole tiles]."""
+    """Stores a result, or a part of one: [part, pair, column of the blocks that are split]."""
     if T.splits > 1 and part >= 0:
-        skipped, rows = whole * T.block_n, pairs + part.to(tl.int64) * M
-        store(parts_ptr, y, rows, there, first - skipped, N - skipped, T)
+        # The parts are of one wave of tiles, so 32 bits index them. That saves registers.
+        rows, width = pairs.to(tl.int32) + part * M, _split_width(whole, N, T)
+        store(parts_ptr, y, rows, there, first - whole * T.block_n, width, T)
     else:
         store(y_ptr, y, pairs, there, first, N, T)
 
@@ -88,7 +95,7 @@ SUMS = tl.constexpr(512)
 
 @triton.jit(do_not_specialize=["M", "whole"])
 def add_splits(parts_ptr, y_ptr, M, whole, N, T: tl.constexpr):
-    width = N - whole * T.block_n
+    width = _split_width(whole, N, T)
     blocks = tl.cdiv(width, SUMS)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * SUMS + tl.arange(0, SUMS)
@@ -101,4 +108,4 @@ def add_splits(parts_ptr, y_ptr, M, whole, N, T: tl.constexpr):
             parts_ptr + (row + tl.cast(M, tl.int64) * part) * width + columns, columns < width
         )
     y_ptr += row * N + whole * T.block_n
-    tl.store(y_ptr + columns, total.to(y_ptr.dtype.element_ty), columns < width)
+    tl.store(y_ptr + columns, total.to(y_ptr.dtype.element_ty), columns < N - whole * T.block_n)

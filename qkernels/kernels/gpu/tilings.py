@@ -77,10 +77,10 @@ def _few_tokens(p: Problem, gpu: Gpu) -> Config:
 def tiled(p: Problem, gpu: Gpu, tokens: int, rows: int) -> Config:
     fmt = p.format
     short = tokens <= 64 and gpu.generation == 9 and p.route == "plain" and fmt.group >= 32
-    crowded = fmt.bits == 3 and fmt.group <= 32 and bool(fmt.zero or fmt.offset)  # it would spill
-    columns = (32 if p.dtype is torch.float32 or crowded else 64) * (1 + short)
+    columns = (32 if p.dtype is torch.float32 else 64) * (1 + short)
     # Two programs of eight warps have 128 registers a thread. Only Hopper keeps x out of them.
-    light = gpu.generation == 9 or costs.unpacking_instructions(p) < 5
+    # Unless 16 divides N, y is stored number by number, and that takes a register for each address.
+    light = (gpu.generation == 9 or costs.unpacking_instructions(p) < 5) and p.n % 16 == 0
     most = 0 if p.dtype is torch.float32 else 128 if light else 64
     resident = 4 if tokens * rows < 4096 else 1 if rows > 64 and tokens > most else 2
     depths = (2,) if gpu.amd else (4, 3)
