@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Size, Tensor
 from torch import device as Device
+from torch.utils.weak import WeakIdKeyDictionary
 
 from qkernels.formats import get_format
 from qkernels.kernels.choice import check_device, launcher, layout_for
+from qkernels.kernels.gpu.layout import STRIP, FirstTritonLayout
 from qkernels.kernels.layout import Layout, Product, Run
 from qkernels.weight import QuantizedWeight
 
@@ -121,7 +123,7 @@ def _visible(
     """An op with a gradient takes 24 us of Python a call, and one without takes 6."""
     plain = torch.compiler.is_compiling() and not torch.is_grad_enabled()
     op = torch.ops.qkernels.inference.default if plain else _op
-    weight = (w.data, w.format.key, w.kernel, kernel or w.kernel, w.shape[-2])
+    weight = (w.data, w.format.key, w.layout.tag or w.kernel, kernel or w.kernel, w.shape[-2])
     return op(x, *weight, activations == "exact", experts, activations == "int8-token")
 
 
@@ -161,9 +163,9 @@ def forget_plans() -> None:
 
 
 @lru_cache(maxsize=1024)
-def holding(
+def _holding(
     format: str,
-    kernel: str,
+    tag: str,
     device: Device,
     dtype: torch.dtype,
     data: Size,
@@ -172,11 +174,29 @@ def holding(
     stacked: bool,
 ) -> tuple[Layout, tuple[int, ...]]:
     """The layout and shape of the weight in some bytes. A traced graph has nothing else."""
-    layout, experts = layout_for(get_format(format), kernel, device.type), data[:stacked]
+    fmt, experts, kernel = get_format(format), data[:stacked], tag.partition("-")[0]
+    outdated = tag == FirstTritonLayout.tag
+    layout = FirstTritonLayout(fmt, STRIP) if outdated else layout_for(fmt, kernel, device.type)
     layout.format.check_k(k)
     if dtype != torch.uint8 or data != (*(experts or [1]), layout.nbytes(n, k)):
         raise ValueError(f"these bytes are not a {n}x{k} {format} weight in the {kernel} layout")
     return layout, (*experts, n, k)
+
+
+_repacked = WeakIdKeyDictionary()
+
+
+def weight_in(
+    data: Tensor, format: str, tag: str, n: int, k: int, stacked: bool
+) -> QuantizedWeight:
+    """From the arguments of a registered op. Bytes of an earlier release are repacked once."""
+    held = _holding(format, tag, data.device, data.dtype, data.shape, n, k, stacked)
+    w = QuantizedWeight(data.contiguous(), *held)
+    if tag != FirstTritonLayout.tag:
+        return w
+    if data not in _repacked:
+        _repacked[data] = w.from_rows(w.host_copy().rows, w.shape, w.format, w.device, "triton")
+    return _repacked[data]
 
 
 def _product(
@@ -191,17 +211,11 @@ def _product(
     by_token: bool = False,
 ) -> Tensor:
     k, activations = x.shape[-1], "exact" if exact else "int8-token" if by_token else "int8"
-    held, shape = holding(
-        format, layout, data.device, data.dtype, data.shape, n, k, experts is not None
-    )
-    data = data.contiguous()
-    if kernel != layout:
-        w = QuantizedWeight(data, held, shape).pack(kernel)
-        data, held = w.data, w.layout
-    facts = (x.shape, x.dtype, x.device, shape, data.device, activations)
+    w = weight_in(data, format, layout, n, k, experts is not None).pack(kernel)
+    facts = (x.shape, x.dtype, x.device, w.shape, data.device, activations)
     if experts is None:
-        return _plan(held, facts)(x, data)
-    return _plan(held, (*facts, experts.shape, experts.device))(x, data, experts.long())
+        return _plan(w.layout, facts)(x, w.data)
+    return _plan(w.layout, (*facts, experts.shape, experts.device))(x, w.data, experts.long())
 
 
 def _fake(
@@ -242,8 +256,7 @@ def _backward_op(
     grad: Tensor, data: Tensor, format: str, layout: str, k: int, experts: Tensor | None = None
 ) -> Tensor:
     """`grad @ w.dequantize()`, for each row of grad. Rounding x counts as the identity."""
-    facts = (data.device, data.dtype, data.shape, grad.shape[-1], k, experts is not None)
-    w = QuantizedWeight(data.contiguous(), *holding(format, layout, *facts))
+    w = weight_in(data, format, layout, grad.shape[-1], k, experts is not None)
     if not grad.numel():
         return grad.new_zeros((*grad.shape[:-1], k))
     experts = None if experts is None else experts.long()

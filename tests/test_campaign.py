@@ -94,6 +94,16 @@ def test_a_second_run_starts_with_what_the_first_did_not_reach(tmp_path, monkeyp
     ]
 
 
+def test_a_pass_does_not_outlive_the_kernels_that_earned_it(tmp_path, monkeypatch):
+    planned(monkeypatch, quick=(1, ""))
+    said = []
+    for code in ("old", "old", "new"):
+        monkeypatch.setattr(campaign.tuning, "_code", lambda code=code: code)
+        campaign.run_campaign(tmp_path, tmp_path / "c.zip", 60, True, said.append)
+    assert len(said) == 2
+    assert not (tmp_path / "c.zip.work").exists(), "a real campaign would go on from a rehearsal"
+
+
 def test_a_step_that_overruns_is_killed_and_the_next_one_runs(tmp_path, monkeypatch):
     sleeper = """import subprocess, time
 print(subprocess.Popen(["sleep", "99"], start_new_session=True).pid)

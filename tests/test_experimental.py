@@ -255,6 +255,7 @@ def test_each_passes_its_trial_on_a_gpu(name, dtype, m, activations):
 def test_ragged_shapes_in_this_process_for_the_sanitizer(m, activations):
     w, x = packed(qk.random_weight((1001, 2080), "q4_0"), "triton"), torch.randn(m, 2080).half()
     problem, gpu = posed(w, x, activations), configs.gpu_of(DEVICE)
-    for config in [*tilings.experimental(problem, gpu), *tilings._int8(problem, gpu)[:1]]:
+    usual = [tilings.default(problem, gpu), tilings.DEQUANTIZE, *tilings._int8(problem, gpu)[:1]]
+    for config in [*usual, *tilings.experimental(problem, gpu)]:
         y = plan_for(w.layout, problem, config, DEVICE)(x.to(DEVICE), w.data)
         assert_within_bound(y.cpu(), x, w, activations)

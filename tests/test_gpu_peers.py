@@ -57,6 +57,8 @@ def test_each_experts_pairs_fill_whole_blocks(tokens, topk, count, block_m):
 @pytest.mark.parametrize("m", [3, 17])
 @pytest.mark.parametrize("name", ["torch-int8", "torch-fp8"])
 def test_eight_bit_matmuls_scale_each_token_by_itself(name, m, dtype):
+    if name == "torch-fp8" and torch.__version__ < "2.12":
+        pytest.skip("this torch has a scale for each row only on a GPU")
     w = random_weight((64, 256), "int4g128")
     x = (torch.randn(m, 256) * torch.logspace(-2, 2, m)[:, None]).to(dtype)
     x[1] = 0

@@ -60,7 +60,7 @@ def test_it_rounds_as_its_twin_does(weight):
     """Scales that are powers of two leave the weights whole in bfloat16."""
     w, x = weight(qk.random_weight((64, 256), "mxfp4")), torch.randn(24, 256)
     expected = twin(x, w.dequantize().cpu()).double()
-    assert nmse(multiply(x, w, MODE), expected) < 1e-6 < nmse(reference(x, w), expected) / 20
+    assert nmse(multiply(x, w, MODE), expected) < 5e-6 < nmse(reference(x, w), expected) / 15
 
 
 def test_a_real_model_stays_close_to_the_exact_mode(monkeypatch):

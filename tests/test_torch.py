@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -96,3 +97,15 @@ def test_a_huge_output_can_be_changed_in_place_under_autograd():
     y.mul_(2).sum().backward()
     assert nmse(y, 2 * x.double() @ w.dequantize().double().T) < 1e-8
     assert nmse(x.grad, 2 * w.dequantize().double().sum(0).expand_as(x)) < 1e-8
+
+
+@pytest.mark.parametrize("name", ["q4_0", "int3g32"])
+def test_a_graph_exported_by_release_0_6_gives_the_same_result(triton_ready, name):
+    """The file has that release's arguments of the op, on a CPU's tensors, and the dense weight."""
+    arguments, dense = torch.load(Path(__file__).with_name("stored") / "triton_ops_0.6.0.pt")[name]
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x = torch.randn(2, 64, device=device, requires_grad=True)
+    y = torch.ops.qkernels.matmul(x, arguments[0].to(device), *arguments[1:])
+    y.sum().backward()
+    torch.testing.assert_close(y.cpu(), x.cpu() @ dense.T)
+    torch.testing.assert_close(x.grad[0].cpu(), dense.sum(0))

@@ -238,7 +238,10 @@ def test_a_busy_gpu_gives_the_same_result(weight, name, m, dtype):
 @on_a_gpu
 def test_outputs_past_2_to_the_31(weight):
     w, x = weight((2**16, 32), "q4_0"), torch.randn(2**15 + 40, 32).half().cuda()
-    assert_within_bound(qk.matmul(x, w)[-40:].cpu(), x[-40:].cpu(), w)
+    problem, _ = problem_of(w.format, x.dtype, len(x), w.shape)
+    for config in (tilings.tiled(problem, configs.gpu_of(w.device), 128, 128), tilings.DEQUANTIZE):
+        y = plan_for(w.layout, problem, config, w.device)(x, w.data)
+        assert_within_bound(y[-40:].cpu(), x[-40:].cpu(), w)
 
 
 def test_the_bandwidth_probe_reads_every_word(weight):

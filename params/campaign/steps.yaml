@@ -19,12 +19,17 @@ prompts:
   share: 0.35
   studies: [gpu_race]
   profile: prompts
-  set: {experimental: true, without: &slow [gemlite, gemlite-max, torch-int8, torch-fp8]}
+  set: {without: &slow [gemlite, gemlite-max, torch-int8, torch-fp8]}
+experimental: # apart, since one that faults would take the others' timings with it
+  share: 0.35
+  studies: [gpu_race]
+  profile: prompts
+  set: {experimental: true, formats: [int4g128, int2g128, q2_k, iq4_xs], without: *slow}
 unseen_shapes:
   share: 0.35
   studies: [gpu_race]
   profile: unseen
-  set: {experimental: true, without: *slow}
+  set: {without: *slow}
 
 # Everything else that no GPU has run.
 fusion:

@@ -122,6 +122,8 @@ class Entrant:
     def lane(self, given: Input) -> Lane:
         first = self.series or self.copies[0]
         graph = not self.series and not getattr(first, "waits", False)
+        if graph and self.guest and given.x.is_cuda:
+            graph = not _synchronises(self.calls(given)[0], given.x)
         return Lane(self.calls(given), given.x, graph, getattr(first, "own_threads", True))
 
     def turn(self, lane: Lane) -> None:
@@ -135,3 +137,18 @@ class Entrant:
         status = self.out or ("timed", "")
         case = Case(*names, str(dtype).removeprefix("torch."), m, threads, *status)
         return replace(case, baseline=contender.baseline, guest=self.guest, **self.facts)
+
+
+def _synchronises(call: Call, x: Tensor) -> bool:
+    """Whether it waits for the GPU, as `w.dequantize()` does. No CUDA graph can hold such a call."""
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call(x)
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+    return False

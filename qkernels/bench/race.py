@@ -18,7 +18,7 @@ from qkernels.bench.limits import Limits, Prober
 from qkernels.bench.machine import describe
 from qkernels.bench.memory import peak_bytes
 from qkernels.bench.sharing import using
-from qkernels.bench.stopwatch import Lane, calmest_rounds, is_disturbed, short, taken
+from qkernels.bench.stopwatch import Lane, calmest_rounds, is_disturbed, short, taken, wait_for
 from qkernels.bench.workload import Workload
 from qkernels.formats import Format
 from qkernels.weight import QuantizedWeight
@@ -164,6 +164,7 @@ def race(
                 with entrant.guarded():  # it compiles now, while others may too
                     for given in (course.inputs(entry, m)[0] for m in entry.m):
                         entrant.calls(given)[0](given.x.clone())
+                        wait_for(given.x)  # or a hang would be blamed on the next
 
     with using(device, alone=True):
         cases, prober = [], Prober(device, cold_bytes) if settings.probe else None

@@ -110,10 +110,15 @@ def tune(
             if lanes and time.monotonic() > start + seconds:
                 rejected[config] = "out of time"
                 continue
-            trial = partial(examine, problem, config, device)
-            if config.experimental and w.data.is_cuda and (fault := apart.fault(trial)):
-                rejected[config] = fault
-                continue
+            if config.experimental and w.data.is_cuda:
+                began, fault = (
+                    time.monotonic(),
+                    apart.fault(partial(examine, problem, config, device)),
+                )
+                seconds += time.monotonic() - began  # or no time would be left for the others
+                if fault:
+                    rejected[config] = fault
+                    continue
             plan = plan_for(w.layout, problem, config, device, experts)
             try:
                 reference.judge(y := plan(x, w.data, ids), problem.activations)

@@ -108,6 +108,8 @@ class Layout(ABC):
     """Packing takes two steps: a row's 32 codes become a few elements, then the rows interleave."""
 
     kernel: ClassVar[str]
+    tag: ClassVar[str] = ""
+    """Its name in a traced graph, if not the kernel's. A new order of bytes needs a new one."""
     element: ClassVar[torch.dtype]
     streams: ClassVar[int] = 4
     """A core reads four distant streams faster than one: the hardware prefetches each apart."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qkernels.kernels.layout import float_band
-from qkernels.ops import holding, observed
+from qkernels.ops import observed, weight_in
 from qkernels.weight import QuantizedWeight
 
 
@@ -16,7 +16,11 @@ def rows(w: QuantizedWeight, ids: Tensor) -> Tensor:
     """`w.dequantize()[ids]`"""
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"indices are int32 or int64, not {ids.dtype}")
-    return _op(w.data, w.format.key, w.kernel, w.shape, ids) if observed(ids) else _rows(w, ids)
+    return (
+        _op(w.data, w.format.key, w.layout.tag or w.kernel, w.shape, ids)
+        if observed(ids)
+        else _rows(w, ids)
+    )
 
 
 def _rows(w: QuantizedWeight, ids: Tensor) -> Tensor:
@@ -35,8 +39,7 @@ def _rows(w: QuantizedWeight, ids: Tensor) -> Tensor:
 
 @torch.library.custom_op("qkernels::values", mutates_args=())
 def _op(data: Tensor, format: str, layout: str, shape: list[int], ids: Tensor | None) -> Tensor:
-    facts = (data.device, data.dtype, data.shape, shape[-2], shape[-1], len(shape) == 3)
-    w = QuantizedWeight(data.contiguous(), *holding(format, layout, *facts))
+    w = weight_in(data, format, layout, shape[-2], shape[-1], len(shape) == 3)
     return w.dequantize() if ids is None else _rows(w, ids)
 
 
@@ -51,7 +54,7 @@ def values(w: QuantizedWeight, dtype: torch.dtype, transposed: bool) -> Tensor:
         like = torch.empty(w.shape, dtype=dtype, device="meta")
         lazy = _Lazy(lambda: w.dequantize().to(dtype), like, w.device)
         return lazy.mT if transposed else lazy
-    dense = _op(w.data, w.format.key, w.kernel, w.shape, None).to(dtype)
+    dense = _op(w.data, w.format.key, w.layout.tag or w.kernel, w.shape, None).to(dtype)
     return dense.mT if transposed else dense
 
 

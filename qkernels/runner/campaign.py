@@ -81,7 +81,8 @@ def run_campaign(
     only: Collection[str] = (),
 ) -> bool:
     """Whether no step failed. Work goes on in a folder beside the archive, and resumes from it."""
-    start, folder = time.monotonic(), archive.absolute().with_name(f"{archive.name}.work")
+    start, ending = time.monotonic(), ".rehearsal.work" if rehearsal else ".work"
+    folder = archive.absolute().with_name(archive.name + ending)
     device = torch.device("cpu" if rehearsal else "cuda:0")
     machine = describe(str(device))
     summary: dict[str, Any] = {
@@ -93,10 +94,11 @@ def run_campaign(
     for name in set(only) - set(steps):
         raise ParamsError(name, f"the steps are {', '.join(steps)}", "--steps")
     folder.mkdir(parents=True, exist_ok=True)
-    record = folder / SUMMARY
+    # A pass counts only for this machine and these kernels.
+    record = folder / tuning.table_path(device).name
     done = json.loads(record.read_bytes()) if record.exists() else {}
     summary |= {"versions": versions(), "steps": done}
-    passed = {name for name in done if done[name]["status"] in ("passed", "skipped")}
+    passed = {name for name in done if done[name]["status"] == "passed"}
     waiting = [name for name in steps if (name in only if only else name not in passed)]
     waiting.sort(key=lambda name: not only and name in done)  # what has not run yet goes first
     failed = False

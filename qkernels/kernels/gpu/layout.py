@@ -42,6 +42,7 @@ class TritonLayout(Layout):
     """
 
     kernel = "triton"
+    tag = "triton-2"
     element = torch.int32
     streams = 1
     gap = 0
@@ -90,3 +91,19 @@ class TritonLayout(Layout):
         if bound > 2**15:
             room = self.line(matrix, canonical.codes.shape[1])[1:2]
             room.clamp_(max=2.0 ** (15 - math.frexp(bound)[1]))
+
+
+class FirstTritonLayout(TritonLayout):
+    """The bytes in a graph that was exported before release 0.7.0. They are only ever repacked."""
+
+    tag = "triton"
+
+    @staticmethod
+    def bit_places(bits: int) -> np.ndarray:
+        pair, odd = np.divmod(np.arange(UNIT)[:, None], 2)
+        return np.hstack(
+            [
+                32 * (low + pair * width // 16) + 16 * odd + pair * width % 16 + np.arange(width)
+                for low, width in planes(bits)
+            ]
+        )
