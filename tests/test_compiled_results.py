@@ -7,7 +7,7 @@ import numpy as np
 import ptx
 import pytest
 import torch
-from numerics import EVERY, assert_within_bound
+from numerics import EVERY, assert_within_bound, nmse
 
 import qkernels as qk
 from qkernels.bench.compiling import compilers, problem_of
@@ -43,7 +43,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(("name", "call"), list(dict.fromkeys(cases)))
 
 
-def from_ptx(gpu, config, x, w, activations, spoil=("", "")):
+def from_ptx(gpu, config, x, w, activations, spoil=("", ""), ids=None):
     """It runs in a process that compiles. The GPU has three multiprocessors."""
     from qkernels.kernels.gpu import offline
     from qkernels.kernels.gpu.launch import Launch
@@ -63,13 +63,13 @@ def from_ptx(gpu, config, x, w, activations, spoil=("", "")):
 
     offline.compile_for(gpu)
     w, small = w.pack("triton"), GPUS[gpu]._replace(multiprocessors=3)
-    problem, _ = problem_of(w.format, x.dtype, len(x), w.shape, activations=activations)
+    problem, experts = problem_of(w.format, x.dtype, len(x), w.shape, 1, activations)
     with (
         patch.object(Launch, "__call__", launch),
         patch.object(costs, "whole_blocks", costs.full_waves),
         np.errstate(all="ignore"),
     ):
-        return plan_for(w.layout, problem, config, w.device, gpu=small)(x, w.data)
+        return plan_for(w.layout, problem, config, w.device, experts, small)(x, w.data, ids)
 
 
 def test_the_compiled_code_gives_the_right_result(name, call):
@@ -80,6 +80,18 @@ def test_the_compiled_code_gives_the_right_result(name, call):
         pytest.skip("its entries are not integers")
     y = compilers().submit(from_ptx, gpu, config, x, w, mode).result()
     assert_within_bound(y, x, w, mode)
+
+
+def test_the_compiled_code_sorts_tokens_by_expert():
+    w, x, ids = (
+        qk.random_weight((3, 40, 96), "q4_0"),
+        torch.randn(20, 96).half(),
+        torch.randint(3, (20, 1)),
+    )
+    config = Config("prefill", 16, 64, 64, 4, 3)
+    y = compilers().submit(from_ptx, "sm_90", config, x, w, "exact", ids=ids).result()
+    expected = w.dequantize().double()[ids[:, 0]] @ x.double()[..., None]
+    assert nmse(y[:, 0], expected[..., 0]) < 3e-7
 
 
 def test_a_missing_wait_in_the_compiled_code_is_found():

@@ -140,7 +140,7 @@ class Entrant:
 
 
 def _synchronises(call: Call, x: Tensor) -> bool:
-    """Whether it waits for the GPU, as `w.dequantize()` does. No CUDA graph can hold such a call."""
+    """Whether it waits for the GPU, as `w.dequantize()` does. No CUDA graph can hold that."""
     before = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -74,10 +74,14 @@ def _chosen_by(w: QuantizedWeight, choose: Choice, activations: str) -> Bound:
     """Whatever the tuning table says."""
     from qkernels.kernels.gpu.plans import plan_for
 
+    if w.format.permuted:
+        raise Unsupported("takes weights with their columns in order")
     w, runs = _packed(w, "triton"), dict[tuple[int, torch.dtype], Run]()
     gpu = configs.gpu_of(w.device)
 
     def call(x: Tensor, w: QuantizedWeight) -> Tensor:
+        if not len(x):
+            return x.new_empty(0, w.shape[0])
         if (key := (len(x), x.dtype)) not in runs:
             problem = _problem(x, w, activations)
             plan = plan_for(w.layout, problem, choose(problem, gpu), w.device)

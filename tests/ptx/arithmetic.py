@@ -41,7 +41,13 @@ def encoded(numbers, kind):
 _PLAIN = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "abs": np.abs},
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    **{"neg": np.negative, "rcp": np.reciprocal, "max": np.fmax, "min": np.fmin},
+    **{
+        "popc": np.bitwise_count,
+        "neg": np.negative,
+        "rcp": np.reciprocal,
+        "max": np.fmax,
+        "min": np.fmin,
+    },
     **dict.fromkeys(("mad", "fma"), lambda a, b, c: a * b + c),
 }
 _COMPARISONS = {
