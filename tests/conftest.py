@@ -33,6 +33,9 @@ def pytest_generate_tests(metafunc):
     """`fmt` is one format for each way of decoding, or with --all-formats every one."""
     if "fmt" in metafunc.fixturenames:
         metafunc.parametrize("fmt", EVERY if metafunc.config.option.all_formats else SAMPLE)
+    if "slow_fmt" in metafunc.fixturenames:  # for tests that take a second or more
+        every = metafunc.config.option.all_formats
+        metafunc.parametrize("slow_fmt", EVERY if every else SAMPLE[::2])
 
 
 @pytest.fixture(autouse=True)

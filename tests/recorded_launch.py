@@ -48,7 +48,7 @@ for shape, tokens, kind in [
     ((64, 512), (1, 3), "default"),
     ((4, 64, 512), (1, 3), "default"),
     ((64, 512), (1, 2), "experimental"),
-    ((64, 1024), (64, 33), "experimental"),
+    ((256, 2048), (64, 33), "experimental"),
 ]:
     w, k = qk.random_weight(shape, "q8_0", kernel="triton"), shape[-1]
     problem, experts = problem_of(w.format, torch.half, max(tokens), shape)

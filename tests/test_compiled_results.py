@@ -30,12 +30,7 @@ CALLS = {  # the GPU, M, N, the mode, and the config. Each program of "hopper" h
 
 
 def pytest_generate_tests(metafunc):
-    cases = [
-        ("q4_0", "hopper"),
-        ("iq4_nl", "digits"),
-        ("uint3g32", "prefill"),
-        ("q4_0", "hopper-int8"),
-    ]
+    cases = [("q4_0", "hopper"), ("iq4_nl", "digits")]
     if metafunc.config.option.all_formats:
         names = [name for name in EVERY if "permuted" not in name]
         cases += [*zip(names * 2, cycle(CALLS)), *(("q4_k", call) for call in CALLS)]

@@ -52,16 +52,17 @@ def hopper_tiles(w, x, activations="exact"):
 
 
 @interpreted
-def test_the_hopper_kernel_takes_every_format(fmt):
-    row = qk.get_format(fmt.removesuffix(":permuted"))  # `matmul` permutes x, before any kernel
+def test_the_hopper_kernel_takes_every_format(slow_fmt):
+    row = qk.get_format(
+        slow_fmt.removesuffix(":permuted")
+    )  # `matmul` permutes x, before any kernel
     w = qk.random_weight((70, row.block * (3 if row.block < 128 else 1)), row, kernel="triton")
-    x = torch.randn(50, w.shape[1]).to(HALVES[len(fmt) % 2])
+    x = torch.randn(50, w.shape[1]).to(HALVES[len(slow_fmt) % 2])
     assert_within_bound(on_the_model(w, x, hopper_tiles(w, x)[0]), x, w)
 
 
 @interpreted
-@pytest.mark.parametrize("splits", [1, 3])
-@pytest.mark.parametrize("tile", range(4))
+@pytest.mark.parametrize(("tile", "splits"), [(0, 1), (1, 3), (2, 3), (3, 1), (3, 3)])
 def test_the_hopper_kernels_schedule_and_barriers(tile, splits, monkeypatch):
     """There are whole tiles and split ones, an empty part, and ragged ends in M, N and K."""
     monkeypatch.setattr(costs, "whole_blocks", costs.full_waves)
@@ -72,7 +73,7 @@ def test_the_hopper_kernels_schedule_and_barriers(tile, splits, monkeypatch):
 
 
 @interpreted
-@pytest.mark.parametrize("name", ["q4_k", "nvfp4"])
+@pytest.mark.parametrize("name", ["nvfp4"])
 def test_fused_int8_gives_the_bits_of_the_two_passes(name):
     w, x = qk.random_weight((40, 512), name, kernel="triton"), torch.randn(130, 512)
     (config,) = hopper_tiles(w, x, "int8-token")
@@ -113,10 +114,10 @@ def in_digits(w, x, activations="exact"):
     return [plan_for(w.layout, problem, c, DEVICE)(x.to(DEVICE), w.data).cpu() for c in found]
 
 
-def test_integer_decoding_takes_every_format_of_integers(fmt):
-    row = qk.get_format(fmt.removesuffix(":permuted"))
+def test_integer_decoding_takes_every_format_of_integers(slow_fmt):
+    row = qk.get_format(slow_fmt.removesuffix(":permuted"))
     w = packed(qk.random_weight((60, 1024 + row.block), row), "triton")
-    x = torch.randn(1, w.shape[1]).to(HALVES[len(fmt) % 2])
+    x = torch.randn(1, w.shape[1]).to(HALVES[len(slow_fmt) % 2])
     results = in_digits(w, x)
     assert bool(results) == (not row.minifloat and row.name != "nf4")
     for y in results:

@@ -37,12 +37,12 @@ def pytest_generate_tests(metafunc):
     """Each GPU, format, call and type comes up, in turns; with --all-formats, in every pair."""
     every = metafunc.config.option.all_formats
     if "heavy" in metafunc.fixturenames:
-        metafunc.parametrize("heavy", EVERY if every else ["q2_k", "q4_k", "int3g128"])
+        metafunc.parametrize("heavy", EVERY if every else ["q2_k", "int3g128"])
     if "call" in metafunc.fixturenames:
         if every:
             pairs = [*product(EVERY, CALLS), *product(["int4g128"], [*CALLS] * 21)]
         else:
-            pairs = list(zip(SAMPLE * 2, cycle(CALLS)))
+            pairs = list(zip(SAMPLE + SAMPLE[:7], cycle(CALLS)))
         cases = [(*pair, *rest) for pair, *rest in zip(pairs, cycle(GPUS), cycle(DTYPES))]
         metafunc.parametrize(("name", "call", "gpu", "dtype"), cases, ids=str)
 

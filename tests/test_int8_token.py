@@ -48,9 +48,9 @@ def twin(x, dense):
     return rounded(x) @ rounded(dense).T
 
 
-def test_every_format_meets_the_bound(weight, fmt):
-    w = weight(qk.random_weight((40, 3 * max(32, qk.get_format(fmt).block)), fmt))
-    x = torch.randn(20, w.shape[1]).to(DTYPES[len(fmt) % 3])
+def test_every_format_meets_the_bound(weight, slow_fmt):
+    w = weight(qk.random_weight((40, 3 * max(32, qk.get_format(slow_fmt).block)), slow_fmt))
+    x = torch.randn(20, w.shape[1]).to(DTYPES[len(slow_fmt) % 3])
     y = multiply(x, w, MODE)
     assert_within_bound(y, x, w, MODE)
     assert nmse(y, reference(x, w)) > 2e-5, "nothing was rounded"

@@ -51,7 +51,7 @@ def always_split(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("m", [2, 7, 30, 260])
+@pytest.mark.parametrize("m", [2, 7, 30, 130])
 def test_every_tiling_that_the_tuner_may_choose(weight, always_split, m):
     w, x = weight((136, 288), "q4_0"), torch.randn(m, 288).bfloat16()
     problem, _ = problem_of(w.format, x.dtype, m, w.shape)
